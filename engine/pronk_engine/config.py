@@ -1,0 +1,27 @@
+"""What to serve, and with which limits."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Device = Literal["auto", "cpu", "cuda"]
+DType = Literal["auto", "float32", "bfloat16"]
+LoadFormat = Literal["auto", "safetensors", "dummy"]
+
+
+class EngineConfig(Struct, frozen=True):
+    """The engine's options. A limit left at None is chosen from the model and the device."""
+
+    model: str  # a hub id, a folder or the name of a preset
+    device: Device = "auto"
+    dtype: DType = "auto"
+    load_format: LoadFormat = "auto"
+    tensor_parallel_size: int = 1
+    simulate_tp: int | None = None  # run rank 0 of this many alone; needs dummy weights
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    num_gpu_blocks_override: int | None = None  # pages in the cache, on either device
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False

@@ -1,0 +1,64 @@
+"""What the scheduler and the ranks tell each other. All of it is plain numbers."""
+
+from msgspec import Struct
+
+from pronk_engine.request import Logprobs, SamplingParams
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    """The limits that the ranks settled on at start-up, and what the scheduler must know of the model.
+
+    Page 0 and slot 0 take the padding. Pages 1 to `pages` and slots 1 to `max_num_seqs` are for requests,
+    and the next `snapshots` slots hold snapshots.
+    """
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    page_size: int
+    pages: int
+    stateful: bool  # the model keeps slot state, so a prefix hit needs a snapshot
+    snapshots: int
+    steps_in_flight: int  # 2 where the device runs beside the host, so that planning overlaps a step
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+
+
+class Admission(Struct, frozen=True, array_like=True):
+    """A request takes a slot, for the first time or after a preemption."""
+
+    slot: int
+    sampling: SamplingParams  # with a seed in [0, 2**63), and every token that stops it in `stop_token_ids`
+    prompt_length: int
+    history: list[int]  # the prompt and the reply so far if `sampling.penalises`; otherwise empty
+    snapshot: int  # the slot to copy its state from, or 0 to start from nothing
+
+
+class Chunk(Struct, array_like=True):
+    """One request's part of a step: the tokens at positions `start` to `start + count`."""
+
+    slot: int
+    start: int
+    count: int
+    tokens: list[int]  # empty when the one token is the slot's last sample, which the device holds
+    new_pages: list[int]  # appended to the slot's page table, which an admission empties
+    sample: bool  # the chunk reaches the end of what is known, so draw the next token
+    scored: list[int] = []  # for prompt log-probabilities: the token after each of the first positions
+    snapshot_at: int = 0  # a page boundary in (start, start + count] whose state goes to `snapshot_slot`
+    snapshot_slot: int = 0  # 0 for no snapshot
+
+
+class Step(Struct, frozen=True, array_like=True):
+    """One forward pass. Steps run in order; within one, all admissions come before any chunk."""
+
+    admissions: list[Admission]
+    chunks: list[Chunk]
+
+
+class StepResult(Struct, frozen=True, array_like=True):
+    """What a step produced. Keys are indices into its chunks."""
+
+    tokens: dict[int, int]  # for each chunk that samples
+    logprobs: dict[int, Logprobs]  # for those of them that asked
+    scores: dict[int, list[Logprobs]]  # for each chunk with `scored` tokens
+    modelled_link_seconds: float

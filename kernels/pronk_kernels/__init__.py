@@ -1,0 +1,1 @@
+"""Hopper kernels in Triton, each beside a torch reference that serves the CPU."""

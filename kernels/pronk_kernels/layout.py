@@ -1,0 +1,168 @@
+"""Where a flat batch's tokens sit: in their sequences, in the paged cache and in slots."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pronk_kernels.op import jit
+
+TILE = 64
+
+
+class Span(NamedTuple):
+    """One sequence's tokens in a batch: positions `start` to `start + count`."""
+
+    slot: int
+    start: int
+    count: int  # type: ignore[assignment]  # hides tuple.count, which nobody needs here
+    snapshot_at: int = 0
+    snapshot_slot: int = 0
+
+    @property
+    def tiles(self) -> range:
+        """The first position of each aligned tile that the span touches. A lone token takes none."""
+        return range(self.start // TILE * TILE, self.start + self.count, TILE) if self.count > 1 else range(0)
+
+
+class Shape(NamedTuple):
+    """A batch's sizes, padding included. Launch grids depend on these alone, so a CUDA graph can be replayed."""
+
+    tokens: int
+    seqs: int
+    tiles: int  # 0 when every sequence has one token
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Shape":
+        return cls(sum(span.count for span in spans), len(spans), sum(len(span.tiles) for span in spans))
+
+    @property
+    def offsets(self) -> list[int]:
+        """Where each of a layout's arrays starts in its packed buffer, and then the buffer's size."""
+        sizes = [self.tokens] * 3 + [self.seqs + 1] + [self.seqs] * 5 + [self.tiles] * 2
+        # Triton compiles anew for a pointer that is not 16-byte aligned.
+        return [0, *np.cumsum([-(-size // 4) * 4 for size in sizes]).tolist()]
+
+
+def pack(spans: Sequence[Span], page_table: NDArray[np.int32], page_size: int, shape: Shape) -> NDArray[np.int32]:
+    """The arrays of a layout in one buffer, so that they reach the device in one copy."""
+    slots, starts, counts, snapshot_at, snapshot_slots = np.array(spans, np.int32).reshape(-1, 5).T
+    ends = np.cumsum(counts)
+    total = int(counts.sum())
+    token_slots = np.repeat(slots, counts)
+    positions = np.arange(total) + np.repeat(starts - (ends - counts), counts)
+    rows = page_table[token_slots, positions // page_size] * page_size + positions % page_size
+    tile_counts = np.array([len(span.tiles) for span in spans], np.int32)
+    arrays = (
+        positions,
+        rows,
+        token_slots,
+        np.concatenate([[0], ends, np.full(shape.seqs - len(spans), total)]),
+        starts + counts,
+        slots,
+        snapshot_at,
+        snapshot_slots,
+        np.cumsum(tile_counts) - tile_counts,
+        np.repeat(np.arange(len(spans)), tile_counts),
+        np.array([position for span in spans for position in span.tiles], np.int32),
+    )
+    *offsets, size = shape.offsets
+    packed = np.zeros(size, np.int32)
+    packed[offsets[-1] :] = -TILE
+    for offset, array in zip(offsets, arrays, strict=True):
+        packed[offset : offset + len(array)] = array
+    return packed
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A batch as kernels see it. Every tensor is int32, on the device.
+
+    Sequences with one token go to an op's decode kernel. The others are cut into tiles of `TILE` positions, aligned
+    to the start of the sequence, for its prefill kernel.
+
+    Padding tokens have position 0, row 0 and slot 0. Their activations may be anything, NaN included, and so may
+    cache rows that hold no token: mask such loads, since a zero weight does not cancel a NaN. Padding sequences
+    have no tokens, and padding tiles end before position 0.
+    """
+
+    positions: Tensor  # [tokens]
+    rows: Tensor  # [tokens]: page * page_size + position % page_size
+    token_slots: Tensor  # [tokens]
+    starts: Tensor  # [seqs + 1]: each sequence's first token in the batch, then the count of real tokens
+    lengths: Tensor  # [seqs]: tokens in the sequence, this batch's included
+    slots: Tensor  # [seqs]
+    snapshot_at: Tensor  # [seqs]: the length, a page boundary, at which slot state is also written to...
+    snapshot_slots: Tensor  # [seqs]: ...this slot, unless it is 0
+    first_tiles: Tensor  # [seqs]
+    tile_seqs: Tensor  # [tiles]
+    tile_positions: Tensor  # [tiles]
+    page_table: Tensor  # [slots, pages a sequence], contiguous
+    page_size: int  # for kernels, a multiple of TILE
+    max_length: int  # no sequence is longer
+
+    @classmethod
+    def view(cls, packed: Tensor, shape: Shape, page_table: Tensor, page_size: int, max_length: int) -> "Layout":
+        """Names the parts of a buffer from `pack`, without copying."""
+        offsets = iter(shape.offsets)
+
+        def take(size: int) -> Tensor:
+            return packed.narrow(0, next(offsets), size)
+
+        return cls(
+            positions=take(shape.tokens),
+            rows=take(shape.tokens),
+            token_slots=take(shape.tokens),
+            starts=take(shape.seqs + 1),
+            lengths=take(shape.seqs),
+            slots=take(shape.seqs),
+            snapshot_at=take(shape.seqs),
+            snapshot_slots=take(shape.seqs),
+            first_tiles=take(shape.seqs),
+            tile_seqs=take(shape.tiles),
+            tile_positions=take(shape.tiles),
+            page_table=page_table,
+            page_size=page_size,
+            max_length=max_length,
+        )
+
+    @property
+    def seqs(self) -> int:
+        return self.slots.shape[0]
+
+    @property
+    def tiles(self) -> int:
+        return self.tile_seqs.shape[0]
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        """The real sequences, read back to the host. For references only: this waits for the device."""
+        counts = self.starts.diff()
+        columns = (self.slots, self.lengths - counts, counts, self.snapshot_at, self.snapshot_slots)
+        spans = map(Span, *(column.tolist() for column in columns))
+        return [span for span in spans if span.count]
+
+    def sequences(self) -> Iterator[tuple[slice, Span]]:
+        """Each real sequence with its tokens' place in the batch. For references only."""
+        first = 0
+        for span in self.spans:
+            yield slice(first, first + span.count), span
+            first += span.count
+
+    def pages(self, span: Span) -> Tensor:
+        """The pages that hold a sequence, up to the end of this batch."""
+        return self.page_table[span.slot, : -(-(span.start + span.count) // self.page_size)]
+
+
+@jit()
+def span_of(seq: tl.tensor, starts: tl.tensor, lengths: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A sequence's positions in this batch, `start` to `end`, and what turns one into a token index (int64)."""
+    first = tl.load(starts + seq)
+    end = tl.load(lengths + seq)
+    start = end - (tl.load(starts + seq + 1) - first)
+    return start, end, (first - start).to(tl.int64)

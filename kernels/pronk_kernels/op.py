@@ -1,0 +1,38 @@
+"""Ties each kernel to its torch reference."""
+
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import triton
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Op(Generic[P, R]):
+    """One function, written twice. Its first tensor decides: the reference on the CPU, the kernel elsewhere."""
+
+    def __init__(self, kernel: Callable[Concatenate[Tensor, P], R], reference: Callable[Concatenate[Tensor, P], R]):
+        self.kernel = kernel
+        self.reference = reference
+        update_wrapper(self, kernel)
+
+    def __call__(self, x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return (self.reference if x.is_cpu else self.kernel)(x, *args, **kwargs)
+
+
+def op(
+    reference: Callable[Concatenate[Tensor, P], R],
+) -> Callable[[Callable[Concatenate[Tensor, P], R]], Op[P, R]]:
+    """Makes an op of a function that launches kernels."""
+    return lambda kernel: Op(kernel, reference)
+
+
+def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+    """`triton.jit`, given the integer arguments that change from step to step.
+
+    Triton otherwise compiles anew when such a value is 1 or a multiple of 16, in the middle of a request.
+    """
+    return lambda function: triton.jit(function, do_not_specialize=varying)

@@ -1,0 +1,1 @@
+"""The `pronk` command and its OpenAI-compatible HTTP server."""

@@ -1,0 +1,39 @@
+"""What kernel tests share. Each runs on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from pronk_kernels.layout import Layout, Shape, pack
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def real(*values):
+    """A case at a real model's size, too slow for the interpreter."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def randn(*shape, dtype=torch.bfloat16, std=1.0):
+    return (torch.randn(shape, device=DEVICE) * std).to(dtype)
+
+
+def error(got, want):
+    """The relative distance of two tensors; infinite if either holds a NaN."""
+    assert got.shape == want.shape
+    distance = (got.double() - want.double()).norm() / want.double().norm().clamp(min=1e-30)
+    return distance.nan_to_num(torch.inf).item()
+
+
+def make_layout(spans, page_size=128, padding=3):
+    """A padded layout over shuffled pages, and the number of pages that a cache for it needs."""
+    needs = [-(-(span.start + span.count) // page_size) for span in spans]
+    free = iter(np.random.default_rng(0).permutation(sum(needs)) + 1)
+    table = np.zeros((max(span.slot for span in spans) + 1, max(needs) + 1), np.int32)
+    for span, need in zip(spans, needs, strict=True):
+        table[span.slot, :need] = [next(free) for _ in range(need)]
+    tokens, seqs, tiles = Shape.of(spans)
+    shape = Shape(tokens + padding, seqs + padding, tiles and tiles + padding)
+    packed = torch.from_numpy(pack(spans, table, page_size, shape)).to(DEVICE)
+    longest = max(span.start + span.count for span in spans)
+    return Layout.view(packed, shape, torch.from_numpy(table).to(DEVICE), page_size, longest), sum(needs) + 1
