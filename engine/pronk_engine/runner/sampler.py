@@ -1,0 +1,84 @@
+"""Keeps each slot's sampling parameters and token counts on the device."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pronk_engine.step import Admission
+from pronk_kernels.sampling import IN_PROMPT, IN_REPLY, STOPS, SamplingState, sample
+
+
+class Sampler:
+    """Draws tokens for slots 0 to `slots` - 1, never waiting for the device. A slot is greedy until it is admitted."""
+
+    def __init__(self, slots: int, vocab_size: int, device: torch.device | str) -> None:
+        self.vocab_size = vocab_size
+        self.device = torch.device(device)
+        self.state = SamplingState(
+            floats=torch.zeros(slots, 6, dtype=torch.float32, device=device),
+            integers=torch.zeros(slots, 4, dtype=torch.int64, device=device),
+            bias=torch.empty(slots, vocab_size, dtype=torch.float32, device=device),
+            marks=torch.empty(slots, vocab_size, dtype=torch.int32, device=device),
+            last_tokens=torch.zeros(slots, dtype=torch.int32, device=device),
+        )
+
+    @property
+    def last_tokens(self) -> Tensor:
+        """[slots], int32: each slot's latest token. Always a valid id, so the next step may embed it unseen."""
+        return self.state.last_tokens
+
+    def admit(self, admission: Admission) -> None:
+        """Gives a slot to a request. The ids in its history and its `logit_bias` must be in the vocabulary."""
+        slot, params = admission.slot, admission.sampling
+        assert params.seed is not None
+        adjusted = bool(params.penalises or params.logit_bias or (params.min_tokens and params.stop_token_ids))
+        floats = (
+            params.temperature and _bounded(params.temperature),
+            params.min_p,
+            params.top_p,
+            _bounded(params.repetition_penalty),
+            params.frequency_penalty,
+            params.presence_penalty,
+        )
+        first_stop = admission.prompt_length + params.min_tokens
+        integers = params.seed, min(params.top_k, self.vocab_size), adjusted, first_stop
+        self.state.floats[slot].copy_(self._staged(floats, torch.float32), non_blocking=True)
+        self.state.integers[slot].copy_(self._staged(integers, torch.int64), non_blocking=True)
+        if adjusted:
+            self._fill(self.state.bias[slot], params.logit_bias)
+            self._fill(self.state.marks[slot], self._marks(admission))
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """Draws the token at each position, and remembers it. Returns [rows], int32, with -1 where none can be drawn.
+
+        logits: [rows, vocab], float32, with any row stride; left unchanged. slots, positions: [rows], int32.
+        """
+        return sample(logits, self.state, slots, positions)
+
+    def _marks(self, admission: Admission) -> Counter[int]:
+        prompt, reply = admission.history[: admission.prompt_length], admission.history[admission.prompt_length :]
+        marks = Counter(dict.fromkeys(prompt, IN_PROMPT.value))
+        marks.update(
+            {token: STOPS.value for token in admission.sampling.stop_token_ids if 0 <= token < self.vocab_size}
+        )
+        marks.update({token: count * IN_REPLY.value for token, count in Counter(reply).items()})
+        return marks
+
+    def _fill(self, row: Tensor, entries: dict[int, float] | dict[int, int]) -> None:
+        """Sets the given entries of a row, and zeroes the rest."""
+        row.zero_()
+        if entries:
+            tokens = self._staged(list(entries), torch.int64).to(self.device, non_blocking=True)
+            values = self._staged(list(entries.values()), row.dtype).to(self.device, non_blocking=True)
+            row.index_copy_(0, tokens, values)
+
+    def _staged(self, values: Sequence[float], dtype: torch.dtype) -> Tensor:
+        """A host tensor that a GPU can copy in its own time. Torch does not reuse pinned memory until it has."""
+        return torch.tensor(values, dtype=dtype, pin_memory=self.device.type == "cuda")
+
+
+def _bounded(factor: float) -> float:
+    """The nearest factor that a logit can be multiplied or divided by in float32."""
+    return min(max(factor, 1e-30), 1e30)
