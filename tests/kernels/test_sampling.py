@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pronk_kernels.logprobs import logprobs
-from pronk_kernels.sampling import SamplingState, sample
+from pronk_kernels.sampling import STOPS, SamplingState, sample
 from tests.kernels.cases import DEVICE, randn, real
 
 BOTH = pytest.mark.parametrize("run", [sample.kernel, sample.reference], ids=["kernel", "reference"])
@@ -93,7 +93,7 @@ def test_greedy_takes_the_lowest_of_equal_tokens(run):
 @pytest.mark.parametrize("setting", [{"temperature": 0}, {"top_k": 5, "top_p": 0.9}, {"adjusted": 1, "first_stop": 9}])
 def test_rows_without_a_distribution_give_minus_one(run, setting):
     state = make_state([setting] * 4, 2100)
-    state.marks[:], state.marks[:, 2090] = 0, 2
+    state.marks[:], state.marks[:, 2090] = 0, STOPS.value
     logits = randn(4, 2100, dtype=torch.float32)
     logits[0, 2090], logits[1, 2090], logits[2:], logits[3, 77] = torch.nan, torch.inf, -torch.inf, -1e30
 
@@ -134,6 +134,7 @@ def test_logprobs(rows, vocab, top):
         assert ids.dtype == torch.int32 and all(len(set(row)) == top for row in ids.tolist())
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_logprobs_of_a_broken_row_name_real_tokens():
     logits = torch.full((1, 2100), torch.nan, device=DEVICE)
 
