@@ -6,12 +6,10 @@ The cache is [pages, page size, 2 * kv heads, dim], contiguous. A row holds one 
 import math
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 from torch import Tensor
 
 from pronk_kernels.attention.merge import merge_splits
@@ -21,7 +19,6 @@ from pronk_kernels.op import jit, op
 DECODE_HEADS = 16  # the fewest rows that tensor cores multiply
 DECODE_PROGRAMS = 4 * 132  # enough loads in flight to fill the memory bus from Hopper's 132 SMs
 GATHER_ROWS = 4096  # the reference copies out about this many rows at once, so that they stay in the CPU's cache
-PADDING_ROWS = 256  # and reads this many in about the time that another round of torch calls takes
 
 
 def store_kv_reference(kv: Tensor, cache: Tensor, layout: Layout) -> None:
@@ -59,43 +56,34 @@ def paged_attention_reference(q: Tensor, cache: Tensor, layout: Layout, scale: f
             q[None, tokens].transpose(1, 2), k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=True
         )[0].transpose(0, 1)
     for group in _similar_lengths(lone):
-        lengths, slots, places = np.array(group).T
-        index = torch.as_tensor(places, device=q.device)
-        out.index_copy_(0, index, _decode_reference(q.index_select(0, index), cache, layout, slots, lengths, scale))
+        lengths, slots, indices = torch.tensor(group, device=q.device).unbind(1)
+        pages = layout.page_table[:, : -(-group[0][0] // layout.page_size)].index_select(0, slots)
+        out.index_copy_(0, indices, _decode_reference(q.index_select(0, indices), cache, pages, lengths, scale))
     return out
 
 
 def _similar_lengths(sequences: list[tuple[int, int, int]]) -> Iterator[list[tuple[int, int, int]]]:
-    """Groups tuples that start with a length, so that padding each group to its longest costs little."""
-    ordered = sorted(sequences, reverse=True)
-    first = padding = 0
-    for i, (length, _, _) in enumerate(ordered):
-        longest = ordered[first][0]
-        padding += longest - length
-        if padding > PADDING_ROWS or longest * (i - first) >= GATHER_ROWS:
-            yield ordered[first:i]
-            first, padding = i, 0
-    if ordered:
-        yield ordered[first:]
+    """Groups tuples that start with a length, longest first, so that padding a group costs little."""
+    group: list[tuple[int, int, int]] = []
+    for sequence in sorted(sequences, reverse=True):
+        if group and (group[0][0] > 1.25 * sequence[0] + 64 or group[0][0] * len(group) >= GATHER_ROWS):
+            yield group
+            group = []
+        group.append(sequence)
+    if group:
+        yield group
 
 
-def _decode_reference(
-    q: Tensor, cache: Tensor, layout: Layout, slots: NDArray[np.int64], lengths: NDArray[np.int64], scale: float
-) -> Tensor:
-    """One query for each sequence. q: [seqs, heads, dim]. slots, lengths: [seqs]."""
-    size, longest = layout.page_size, int(lengths.max())
-    # Every layer repeats this arithmetic, and a numpy call costs a fraction of a torch one.
-    pages = layout.page_table.cpu().numpy()[slots, : -(-longest // size), None]
-    rows = (pages * size + np.arange(size)).reshape(len(slots), -1)[:, :longest]
-    visible = np.arange(longest) < lengths[:, None]
+def _decode_reference(q: Tensor, cache: Tensor, pages: Tensor, lengths: Tensor, scale: float) -> Tensor:
+    """One query for each sequence. q: [seqs, heads, dim]. pages: [seqs, pages]. lengths: [seqs]."""
+    rows = torch.arange(cache.shape[1], device=q.device).add(pages[:, :, None], alpha=cache.shape[1]).flatten(1)
+    visible = torch.arange(rows.shape[1], device=q.device) < lengths[:, None]
     # A mask does not cancel a NaN that another request left behind, so pad with the sequence's own first row.
-    rows = np.where(visible, rows, rows[:, :1])
-    kv = cache.flatten(0, 1).index_select(0, torch.as_tensor(rows.ravel(), device=q.device))
-    k, v = kv.view(*rows.shape, *kv.shape[1:]).transpose(1, 2).chunk(2, 1)
-    mask = torch.as_tensor(visible[:, None, None], device=q.device)
+    kv = cache.flatten(0, 1).index_select(0, rows.where(visible, rows[:, :1]).flatten())
+    k, v = kv.unflatten(0, rows.shape).transpose(1, 2).chunk(2, 1)
     # Heads that share their keys stand in for query positions, so the keys are read once.
-    grouped = q.view(*k.shape[:2], -1, q.shape[2])
-    return F.scaled_dot_product_attention(grouped, k, v, mask, scale=scale).flatten(1, 2)
+    grouped = q.unflatten(1, (k.shape[1], -1))
+    return F.scaled_dot_product_attention(grouped, k, v, visible[:, None, None], scale=scale).flatten(1, 2)
 
 
 @op(reference=paged_attention_reference)
