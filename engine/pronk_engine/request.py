@@ -59,3 +59,13 @@ class Output(Struct, frozen=True, array_like=True):
     finish_reason: FinishReason | None = None
     prefill: Prefill | None = None  # on the first output alone
     error: str | None = None  # the request has failed, and this output is its last
+
+
+class Completion(Struct, frozen=True, kw_only=True):
+    """A request's outputs, gathered."""
+
+    tokens: list[int]  # a stop token is included
+    logprobs: list[Logprobs] | None  # for each of `tokens`, if asked for
+    prompt_logprobs: list[Logprobs] | None  # for prompt tokens 1 onwards, if asked for
+    finish_reason: FinishReason
+    cached_tokens: int

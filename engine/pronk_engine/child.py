@@ -1,0 +1,52 @@
+"""The life of a child process: it reports its failure, and does not outlive its parent."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+
+from pronk_engine.channel import Channel, ChannelClosed
+from pronk_engine.errors import StartupError
+from pronk_engine.messages import Failed
+
+_PARENT_POLL_SECONDS = 0.25
+
+
+def run_child(main: Callable[[Channel, list[Channel]], None]) -> None:
+    """Calls `main` with the channel to the parent and those to other children, as `Children` passed them."""
+    parent_pid, *descriptors = map(int, sys.argv[1:])
+    # A rank that is stuck in a collective reads no channel, so it would not see one close.
+    watcher = threading.Thread(target=_exit_after, args=(parent_pid,), name="parent-watch", daemon=True)
+    watcher.start()
+    for descriptor in descriptors:
+        # A compiler that inherited a channel would hold it open after this process died.
+        os.set_inheritable(descriptor, False)
+    parent, *peers = (Channel(Connection(descriptor)) for descriptor in descriptors)
+    with reporting_failure(parent):
+        main(parent, peers)
+    # Wait to be killed. To exit would fail the other children too, and bury the first cause under theirs.
+    watcher.join()
+
+
+@contextmanager
+def reporting_failure(parent: Channel) -> Iterator[None]:
+    """Sends an exception to the parent in place of raising it. The parent sees a peer's death for itself."""
+    with suppress(ChannelClosed):
+        try:
+            yield
+        except ChannelClosed:
+            raise
+        except StartupError as error:
+            parent.send(Failed(str(error), None))
+        except Exception as error:
+            parent.send(Failed(f"{type(error).__name__}: {error}", traceback.format_exc()))
+
+
+def _exit_after(parent_pid: int) -> None:
+    while os.getppid() == parent_pid:
+        time.sleep(_PARENT_POLL_SECONDS)
+    os._exit(1)

@@ -1,0 +1,187 @@
+"""The engine's public face, in the caller's process."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Self
+
+from msgspec.structs import replace
+
+from pronk_engine.children import Children
+from pronk_engine.config import EngineConfig
+from pronk_engine.errors import EngineError
+from pronk_engine.messages import Abort, Command, Report, Submit
+from pronk_engine.request import Completion, Output, SamplingParams
+from pronk_engine.stats import Stats
+from pronk_engine.step import Capacity
+from pronk_engine.validation import check_config, checked_request
+
+logger = logging.getLogger(__name__)
+
+_CLOSED = "The engine was closed."
+
+
+class Engine:
+    """A model, loaded in child processes, that continues prompts of token ids. Any thread may call any method."""
+
+    def __init__(self, config: EngineConfig, progress: Callable[[str, int, int], None] | None = None) -> None:
+        """Returns once the model is warm, or raises StartupError. Meanwhile calls `progress(stage, done, total)`."""
+        check_config(config)
+        self._children = Children(config, progress)
+        self._stats = Stats()
+        self._ids = itertools.count()
+        self._open: dict[int, Callable[[Output], None]] = {}
+        self._ended: str | None = None  # why no more requests are taken
+        self._accepting = threading.Lock()  # a request is opened wholly before the end, or not at all
+        self._delivering = threading.RLock()
+        self._outbox: SimpleQueue[list[Command] | None] = SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="pronk-writer", daemon=True)
+        self._reader = threading.Thread(target=self._read, name="pronk-reader", daemon=True)
+        self._writer.start()
+        self._reader.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def capacity(self) -> Capacity:
+        """The limits that were settled at start-up."""
+        return self._children.capacity
+
+    @property
+    def stats(self) -> Stats:
+        """The scheduler's latest state, which is at least as new as the last output delivered."""
+        return self._stats
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine stopped by itself. None while it runs, and after a plain `close`."""
+        return None if self._ended == _CLOSED else self._ended
+
+    def check(self, prompt: Sequence[int], sampling: SamplingParams) -> None:
+        """Raises what `submit` would: InvalidRequest or EngineError."""
+        checked_request(prompt, sampling, self.capacity)
+        self._check_running()
+
+    def submit(self, prompt: Sequence[int], sampling: SamplingParams, deliver: Callable[[Output], None]) -> int:
+        """Queues a request without blocking, and returns its id.
+
+        `deliver` gets each output, up to one with a `finish_reason` or an `error`. It runs on the one thread
+        that serves all requests, perhaps before `submit` returns, and should not block. If it raises, its
+        request is aborted.
+        """
+        return self._enqueue([checked_request(prompt, sampling, self.capacity)], deliver)[0]
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request, if it is still open, and frees its pages and slot. No output follows the return."""
+        if self._open.pop(request_id, None) is not None:
+            self._outbox.put([Abort(request_id)])
+        with self._delivering:  # waits out an output that was already on its way
+            pass
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], sampling: SamplingParams | Sequence[SamplingParams]
+    ) -> list[Completion]:
+        """Runs the prompts together and waits for all. If any is invalid none runs; if any fails, EngineError."""
+        samplings = [sampling] * len(prompts) if isinstance(sampling, SamplingParams) else sampling
+        if len(samplings) != len(prompts):
+            raise ValueError(f"Got {len(prompts)} prompts but {len(samplings)} sets of sampling parameters.")
+        requests = [checked_request(*request, self.capacity) for request in zip(prompts, samplings, strict=True)]
+        inbox: SimpleQueue[Output] = SimpleQueue()
+        outputs: dict[int, list[Output]] = {request_id: [] for request_id in self._enqueue(requests, inbox.put)}
+        unfinished = set(outputs)
+        try:
+            while unfinished:
+                output = inbox.get()
+                if output.error is not None:
+                    raise EngineError(output.error)
+                outputs[output.request_id].append(output)
+                if output.finish_reason is not None:
+                    unfinished.remove(output.request_id)
+        finally:
+            for request_id in unfinished:
+                self.abort(request_id)
+        return [_gather(*request) for request in zip(outputs.values(), samplings, strict=True)]
+
+    def close(self) -> None:
+        """Ends the child processes. Open requests get an error."""
+        self._end(_CLOSED)
+        if threading.current_thread() is not self._reader:
+            self._reader.join()
+
+    def _check_running(self) -> None:
+        if self._ended is not None:
+            raise EngineError(self._ended)
+
+    def _enqueue(
+        self, requests: list[tuple[list[int], SamplingParams]], deliver: Callable[[Output], None]
+    ) -> list[int]:
+        with self._accepting:
+            self._check_running()
+            commands: list[Command] = [Submit(next(self._ids), *request) for request in requests]
+            ids = [command.request_id for command in commands]
+            self._open.update(dict.fromkeys(ids, deliver))
+            self._outbox.put(commands)
+        return ids
+
+    def _end(self, reason: str) -> str:
+        """Stops the engine, and returns the first reason given for that."""
+        with self._accepting:
+            reason = self._ended = self._ended or reason
+        self._children.kill()
+        return reason
+
+    def _write(self) -> None:
+        while (commands := self._outbox.get()) is not None:
+            # What piled up during the last send goes as one message, and so can join one step.
+            for _ in range(self._outbox.qsize()):
+                if (more := self._outbox.get()) is None:
+                    return
+                commands += more
+            self._children.send(commands)
+
+    def _read(self) -> None:
+        try:
+            while True:
+                if isinstance(report := self._children.receive(), Report):
+                    self._stats = report.stats
+                    for output in report.outputs:
+                        self._deliver(output)
+        except Exception as error:
+            reason = self._end(str(error) or repr(error))
+        self._stats = replace(self._stats, running=0, waiting=0, pages_in_use=0)
+        for request_id in list(self._open):
+            self._deliver(Output(request_id, None, error=reason))
+        self._outbox.put(None)
+        self._writer.join()
+        self._children.close()
+
+    def _deliver(self, output: Output) -> None:
+        is_last = output.finish_reason is not None or output.error is not None
+        with self._delivering:
+            deliver = self._open.pop(output.request_id, None) if is_last else self._open.get(output.request_id)
+            if deliver is None:
+                return
+            try:
+                deliver(output)
+            except Exception:
+                logger.exception("Aborting request %d, whose output could not be delivered.", output.request_id)
+                self.abort(output.request_id)
+
+
+def _gather(outputs: list[Output], sampling: SamplingParams) -> Completion:
+    prefill, finish_reason = outputs[0].prefill, outputs[-1].finish_reason
+    assert prefill is not None and finish_reason is not None
+    logprobs = [output.logprobs for output in outputs if output.logprobs is not None]
+    return Completion(
+        tokens=[output.token for output in outputs if output.token is not None],
+        logprobs=None if sampling.logprobs is None else logprobs,
+        prompt_logprobs=prefill.logprobs,
+        finish_reason=finish_reason,
+        cached_tokens=prefill.cached_tokens,
+    )

@@ -1,0 +1,57 @@
+"""What the caller's process and its children tell each other. Steps and their results are in `step.py`."""
+
+from msgspec import Struct
+
+from pronk_engine.config import EngineConfig
+from pronk_engine.request import Output, SamplingParams
+from pronk_engine.stats import Stats
+from pronk_engine.step import Capacity
+
+
+class _Message(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class StartRank(_Message, frozen=True):
+    config: EngineConfig
+    rank: int
+    rendezvous: str
+
+
+class StartScheduler(_Message, frozen=True):
+    capacity: Capacity
+    prefix_caching: bool
+
+
+class Submit(_Message, frozen=True):
+    request_id: int
+    prompt: list[int]
+    sampling: SamplingParams
+
+
+class Abort(_Message, frozen=True):
+    request_id: int
+
+
+class Progress(_Message, frozen=True):
+    stage: str
+    done: int
+    total: int
+
+
+class Ready(_Message, frozen=True):
+    capacity: Capacity | None  # from rank 0 alone
+
+
+class Report(_Message, frozen=True):
+    outputs: list[Output]
+    stats: Stats
+
+
+class Failed(_Message, frozen=True):
+    message: str
+    traceback: str | None  # None for a StartupError, whose message is complete
+
+
+Command = Submit | Abort
+Event = Progress | Ready | Report | Failed

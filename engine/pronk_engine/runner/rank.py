@@ -1,0 +1,42 @@
+"""A rank's process: builds a Runner, and launches the steps that the scheduler sends."""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from pronk_engine.channel import Channel
+from pronk_engine.child import reporting_failure, run_child
+from pronk_engine.messages import Progress, Ready, StartRank
+from pronk_engine.step import Step, StepResult
+
+
+def main(parent: Channel, peers: list[Channel]) -> None:
+    # Importing torch takes seconds and can fail. By now the parent is watched, and hears of failures.
+    from pronk_engine.runner.runner import Runner
+
+    (scheduler,) = peers
+    start: StartRank = parent.receive(StartRank)
+    reports = start.rank == 0
+    launched: SimpleQueue[Callable[[], StepResult]] = SimpleQueue()
+
+    def progress(stage: str, done: int, total: int) -> None:
+        if reports:
+            parent.send(Progress(stage, done, total))
+
+    def collect() -> None:
+        with reporting_failure(parent):
+            while True:
+                result = launched.get()()
+                if reports:
+                    scheduler.send(result)
+
+    runner = Runner(start.config, start.rank, start.rendezvous, progress)
+    # Results are awaited on another thread, so that this one can launch the next step meanwhile.
+    threading.Thread(target=collect, name="results", daemon=True).start()
+    parent.send(Ready(runner.capacity if reports else None))
+    while True:
+        launched.put(runner.launch(scheduler.receive(Step)))
+
+
+if __name__ == "__main__":
+    run_child(main)

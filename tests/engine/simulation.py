@@ -1,0 +1,234 @@
+"""The scheduler against a simulated device, whose "model" is a checksum of what it finds in the cache."""
+
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+
+from pronk_engine import Capacity, Logprobs, Output, SamplingParams
+from pronk_engine.scheduler import Scheduler
+from pronk_engine.step import Admission, Chunk, Step, StepResult
+
+VOCABULARY = 100
+EOS = 99
+POISON = 666  # a prompt token after which the logits are not finite
+LINK_SECONDS = 0.5  # a step
+
+
+def draw(context: int, position: int, sampling: SamplingParams, stops, history: list[int], replied: int) -> int:
+    token = hash((context, position, sampling.seed, *(history if sampling.penalises else ()))) % VOCABULARY
+    while replied < sampling.min_tokens and token in stops:
+        token = (token + 1) % VOCABULARY
+    return token
+
+
+def score(context: int, token: int) -> Logprobs:
+    return Logprobs(-float(hash((context, token)) % 10**9), [])
+
+
+def run_alone(prompt: list[int], sampling: SamplingParams, capacity: Capacity):
+    """(reply, its log-probabilities, the prompt's, finish reason), computed with no scheduler and no cache."""
+    stops = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else capacity.eos_token_ids)}
+    length = capacity.max_model_len if sampling.max_tokens is None else len(prompt) + sampling.max_tokens
+    tokens, rows, state, logprobs, scores = list(prompt), [], 0, [], []
+    for position in range(length - 1):
+        state = hash((state, tokens[position])) if capacity.stateful else 0
+        rows.append(hash((tokens[position], state, *rows)))
+        if position + 1 < len(prompt):
+            scores.append(score(rows[-1], tokens[position + 1]))
+            continue
+        tokens.append(draw(rows[-1], position, sampling, stops, tokens, len(tokens) - len(prompt)))
+        logprobs.append(score(rows[-1], tokens[-1]))
+        if tokens[-1] in stops:
+            return tokens[len(prompt) :], logprobs, scores, "stop"
+    return tokens[len(prompt) :], logprobs, scores, "length"
+
+
+@dataclass
+class Slot:
+    admission: Admission
+    history: list[int]
+    pages: list[int] = field(default_factory=list)
+    length: int | None = None
+    poisoned: bool = False
+
+
+class Device:
+    """Holds what a runner would, and checks each step against the contract in `step.py`."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.rows: dict[tuple[int, int], int] = {}  # by (page, offset)
+        self.states: dict[int, int] = {0: 0}
+        self.last_samples: dict[int, int] = {}
+        self.slots: dict[int, Slot] = {}
+
+    def run(self, step: Step) -> StepResult:
+        for admission in step.admissions:
+            assert 1 <= admission.slot <= self.capacity.max_num_seqs
+            self.slots[admission.slot] = Slot(admission, list(admission.history))
+            self.states[admission.slot] = self.states[admission.snapshot]
+        for chunk in step.chunks:
+            self.slots[chunk.slot].pages += chunk.new_pages
+        self.check(step)
+        result = StepResult({}, {}, {}, LINK_SECONDS)
+        # A step's chunks run side by side, so none may count on an earlier one.
+        for index, chunk in reversed(list(enumerate(step.chunks))):
+            self.compute(index, chunk, result)
+        return result
+
+    def check(self, step: Step) -> None:
+        capacity, size = self.capacity, self.capacity.page_size
+        assert 0 < sum(chunk.count for chunk in step.chunks) <= capacity.max_num_batched_tokens
+        assert len({chunk.slot for chunk in step.chunks}) == len(step.chunks)
+        used = [page for chunk in step.chunks for page in self.slots[chunk.slot].pages]
+        assert all(1 <= page <= capacity.pages for page in used)
+        saved = [chunk.snapshot_slot for chunk in step.chunks if chunk.snapshot_slot]
+        assert len(set(saved)) == len(saved), "a snapshot has two writers"
+        for chunk in step.chunks:
+            slot, end = self.slots[chunk.slot], chunk.start + chunk.count
+            assert chunk.count == (len(chunk.tokens) or 1) and end <= capacity.max_model_len
+            assert slot.length in (None, chunk.start)
+            assert all(used.count(page) == 1 for page in slot.pages[chunk.start // size :]), "a written page is shared"
+            if chunk.snapshot_slot:
+                assert capacity.stateful and 0 < chunk.snapshot_slot - capacity.max_num_seqs <= capacity.snapshots
+                assert chunk.start < chunk.snapshot_at <= end and chunk.snapshot_at % size == 0
+
+    def compute(self, index: int, chunk: Chunk, result: StepResult) -> None:
+        slot, size = self.slots[chunk.slot], self.capacity.page_size
+        sampling = slot.admission.sampling
+        slot.length = chunk.start + chunk.count
+        places = [(slot.pages[position // size], position % size) for position in range(slot.length)]
+        for position, token in enumerate(chunk.tokens or [self.last_samples[chunk.slot]], chunk.start):
+            slot.poisoned |= token == POISON
+            if self.capacity.stateful:
+                self.states[chunk.slot] = hash((self.states[chunk.slot], token))
+            earlier = (self.rows[place] for place in places[:position])
+            context = self.rows[places[position]] = hash((token, self.states[chunk.slot], *earlier))
+            if chunk.snapshot_slot and position + 1 == chunk.snapshot_at:
+                self.states[chunk.snapshot_slot] = self.states[chunk.slot]
+            if position - chunk.start < len(chunk.scored):
+                result.scores.setdefault(index, []).append(score(context, chunk.scored[position - chunk.start]))
+        if chunk.sample:
+            replied = slot.length - slot.admission.prompt_length
+            token = draw(context, position, sampling, sampling.stop_token_ids, slot.history, replied)
+            result.tokens[index] = self.last_samples[chunk.slot] = -1 if slot.poisoned else token
+            slot.history.append(token)
+            if sampling.logprobs is not None:
+                result.logprobs[index] = score(context, token)
+
+
+@dataclass
+class Run:
+    """One request, and what it has been sent."""
+
+    id: int
+    prompt: list[int]
+    sampling: SamplingParams
+    outputs: list[Output] = field(default_factory=list)
+    ended: bool = False
+
+    @property
+    def tokens(self) -> list[int]:
+        return [output.token for output in self.outputs if output.token is not None]
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.outputs[0].prefill.cached_tokens
+
+
+class Simulation:
+    """Each step takes one second of `now`. Outputs are compared with `run_alone` as requests end."""
+
+    def __init__(
+        self,
+        *,
+        page_size: int = 4,
+        pages: int = 16,
+        slots: int = 4,
+        budget: int = 64,
+        snapshots: int | None = None,  # None for a model without slot state
+        steps_in_flight: int = 1,
+        prefix_caching: bool = True,
+    ) -> None:
+        self.capacity = Capacity(
+            max_model_len=pages * page_size,
+            max_num_seqs=slots,
+            max_num_batched_tokens=budget,
+            page_size=page_size,
+            pages=pages,
+            stateful=snapshots is not None,
+            snapshots=snapshots or 0,
+            steps_in_flight=steps_in_flight,
+            vocab_size=VOCABULARY,
+            eos_token_ids=(EOS,),
+        )
+        self.now = 0.0
+        self.scheduler = Scheduler(self.capacity, prefix_caching=prefix_caching, clock=lambda: self.now)
+        self.device = Device(self.capacity)
+        self.steps: list[Step] = []
+        self.in_flight: deque[Step] = deque()
+        self.runs: list[Run] = []
+
+    @property
+    def pages_in_use(self) -> int:
+        return self.scheduler.stats.pages_in_use
+
+    def add(self, prompt, **sampling) -> Run:
+        defaults = {"max_tokens": 1, "ignore_eos": True, "seed": 0, "logprobs": 0}
+        run = Run(len(self.runs), list(prompt), SamplingParams(**defaults | sampling))
+        self.runs.append(run)
+        self.scheduler.add(run.id, run.prompt, run.sampling)
+        return run
+
+    def abort(self, run: Run) -> None:
+        self.scheduler.abort(run.id)
+        run.ended = True
+        self.compare(run)
+
+    def plan(self) -> None:
+        while (step := self.scheduler.plan()) is not None:
+            self.steps.append(step)
+            self.in_flight.append(step)
+        assert len(self.in_flight) <= self.capacity.steps_in_flight
+        assert self.in_flight or all(run.ended for run in self.runs), "the scheduler has stalled"
+
+    def complete(self) -> None:
+        self.now += 1
+        for output in self.scheduler.complete(self.device.run(self.in_flight.popleft())):
+            run = self.runs[output.request_id]
+            assert not run.ended
+            run.outputs.append(output)
+            run.ended = output.finish_reason is not None or output.error is not None
+            if run.ended:
+                self.compare(run)
+
+    def advance(self, steps: int) -> None:
+        for _ in range(steps):
+            self.plan()
+            self.complete()
+
+    def drain(self) -> None:
+        for count in itertools.count():
+            self.plan()
+            if not self.in_flight:
+                return
+            assert count < 50_000, "requests are starving"
+            self.complete()
+
+    def finish(self, prompt, **sampling) -> Run:
+        run = self.add(prompt, **sampling)
+        self.drain()
+        return run
+
+    def compare(self, run: Run) -> None:
+        if POISON in run.prompt and run.sampling.max_tokens != 0:
+            assert all(output.error is not None for output in run.outputs)
+            return
+        tokens, logprobs, scores, reason = run_alone(run.prompt, run.sampling, self.capacity)
+        assert all(output.error is None for output in run.outputs)
+        assert run.tokens == tokens[: len(run.tokens)]
+        assert [output.logprobs for output in run.outputs if output.logprobs] == logprobs[: len(run.tokens)]
+        if run.outputs:
+            assert run.outputs[0].prefill.logprobs == (None if run.sampling.prompt_logprobs is None else scores)
+            assert all(output.prefill is None for output in run.outputs[1:])
+            assert run.outputs[-1].finish_reason == (reason if run.tokens == tokens else None)
