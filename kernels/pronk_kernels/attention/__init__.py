@@ -1,1 +1,1 @@
-"""Attention over the paged cache, and linear attention over slot state."""
+"""Attention over the paged cache."""

@@ -1,0 +1,60 @@
+"""Grouped-query attention with rotary positions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from pronk_engine.cache import Cache
+from pronk_engine.errors import StartupError
+from pronk_engine.weights.reader import Weights
+from pronk_kernels.attention.paged import paged_attention, store_kv
+from pronk_kernels.gemm.dense import linear
+from pronk_kernels.layout import Layout
+from pronk_kernels.rope import rope
+
+FIXED_ROPE_TYPES = ("linear", "llama3", "yarn")  # the others change with a sequence's length, which a cache cannot
+
+
+def head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def rope_table(config: Any, device: torch.device) -> Tensor:
+    """[positions, dim] in float32: cosines, then sines."""
+    kind, dim = config.rope_parameters["rope_type"], head_dim(config)
+    if kind == "default":
+        frequencies, gain = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
+    elif kind in FIXED_ROPE_TYPES:
+        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
+    else:
+        raise StartupError(f"RoPE type {kind!r} is not supported. Supported: default, {', '.join(FIXED_ROPE_TYPES)}.")
+    angles = torch.arange(config.max_position_embeddings)[:, None] * frequencies
+    return (torch.cat([angles.cos(), angles.sin()], 1) * gain).to(device)
+
+
+class Attention:
+    def __init__(self, config: Any, weights: Weights, cache: Cache, rotations: Tensor, scale: float) -> None:
+        hidden, dim, group = config.hidden_size, head_dim(config), weights.group
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.heads = len(group.share(heads, "attention heads"))
+        if group.size % kv_heads == 0:
+            copied = group.rank * kv_heads // group.size
+            mine = range(copied, copied + 1)
+        else:
+            mine = group.share(kv_heads, "key-value heads")
+        kv_rows = range(mine.start * dim, mine.stop * dim)
+        k, v = (weights.piece(f"{name}_proj.weight", (kv_heads * dim, hidden), kv_rows) for name in "kv")
+        self.qkv = weights.matrix(weights.rows("q_proj", heads * dim, hidden), k, v)
+        self.out = weights.matrix(weights.columns("o_proj", hidden, heads * dim))
+        self.kv = cache.paged(2 * len(mine), dim)
+        self.rotated = self.heads + len(mine)
+        self.dim, self.rotations, self.scale, self.group = dim, rotations, scale, group
+
+    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
+        qkv = linear(x, self.qkv).unflatten(1, (-1, self.dim))
+        rope(qkv[:, : self.rotated], self.rotations, layout.positions)
+        store_kv(qkv[:, self.heads :], self.kv.data, layout)
+        attended = paged_attention(qkv[:, : self.heads], self.kv.data, layout, self.scale)
+        return self.group.all_reduce(linear(attended.flatten(1), self.out))

@@ -1,0 +1,62 @@
+"""SwiGLU MLPs, dense and with routed experts. Each rank holds a slice of the inner width."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pronk_engine.weights.reader import Weights
+from pronk_engine.weights.source import Piece
+from pronk_kernels.activation import swiglu
+from pronk_kernels.gemm.dense import float32_linear, linear
+from pronk_kernels.gemm.fp8 import Matrix
+from pronk_kernels.layout import Layout
+from pronk_kernels.moe.experts import experts
+from pronk_kernels.moe.routing import Router, route
+
+
+class MlpPieces(NamedTuple):
+    gate: Piece
+    up: Piece
+    down: Piece
+
+    @classmethod
+    def named(cls, weights: Weights, hidden: int, width: int) -> "MlpPieces":
+        """Under the names that most releases use."""
+        gate, up = weights.rows("gate_proj", width, hidden), weights.rows("up_proj", width, hidden)
+        return cls(gate, up, weights.columns("down_proj", hidden, width))
+
+
+class Mlp:
+    def __init__(self, weights: Weights, hidden: int, width: int, limit: float | None = None) -> None:
+        gate, up, down = MlpPieces.named(weights, hidden, width)
+        self.gate_up, self.down = weights.matrix(gate, up), weights.matrix(down)
+        self.limit = limit
+        self.group = weights.group
+
+    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
+        inner = swiglu(linear(x, self.gate_up), self.limit, self.down.scales is not None)
+        return self.group.all_reduce(linear(inner, self.down))
+
+
+class Moe:
+    def __init__(
+        self, weights: Weights, gate: Piece, router: Router, mlps: Sequence[MlpPieces], limit: float | None = None
+    ) -> None:
+        """`gate` scores the experts. A shared expert comes last in `mlps`."""
+
+        def stack(pieces: list[Piece]) -> Matrix:
+            values, scales = weights.matrix(*pieces)
+            shape = (len(mlps), -1, values.shape[-1])
+            return Matrix(values.view(shape), None if scales is None else scales.unflatten(0, shape[:2]))
+
+        self.gate = weights.tensor(gate)
+        self.router = router
+        self.gate_up = stack([piece for mlp in mlps for piece in (mlp.gate, mlp.up)])
+        self.down = stack([mlp.down for mlp in mlps])
+        self.limit = limit
+        self.group = weights.group
+
+    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
+        routes = route(float32_linear(x, self.gate), self.router, layout.starts[-1])
+        return self.group.all_reduce(experts(x, routes, self.gate_up, self.down, self.limit))

@@ -1,0 +1,213 @@
+"""GLM-5.3-Flash, text only: KDA and sparse MLA layers with routed experts, on an mHC residual."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from pronk_engine.cache import Cache
+from pronk_engine.errors import StartupError
+from pronk_engine.layers.mlp import Mlp, MlpPieces, Moe
+from pronk_engine.layers.vocabulary import Vocabulary
+from pronk_engine.models.model import Sublayer, require
+from pronk_engine.weights.reader import Weights
+from pronk_engine.weights.source import Piece
+from pronk_kernels.attention.indexer import select_pools
+from pronk_kernels.attention.pooling import Pooling, pool_keys
+from pronk_kernels.attention.sparse_mla import sparse_mla, store_latents
+from pronk_kernels.gemm.dense import linear
+from pronk_kernels.gemm.fp8 import Matrix
+from pronk_kernels.kda.attention import kda
+from pronk_kernels.kda.chunked import LOWEST_BOUND
+from pronk_kernels.kda.inputs import KdaInputs, KdaWeights
+from pronk_kernels.layout import Layout
+from pronk_kernels.mhc import STREAMS, Boundary, hyper_connect
+from pronk_kernels.moe.routing import Router
+from pronk_kernels.norm import rms_norm
+
+ROW_ALIGN = 64  # pads merged projections, so that every row of their output starts on a 128-byte line
+
+
+class Kda:
+    def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
+        hidden, dim, taps = config.hidden_size, config.linear_head_dim, config.linear_conv_kernel_dim
+        all_heads, self.group = config.linear_num_heads, weights.group
+        heads, full = len(self.group.share(all_heads, "linear attention heads")), all_heads * dim
+
+        def by_head(name: str, *shape: int) -> Piece:
+            return weights.piece(name, shape, self.group.share(shape[0], name))
+
+        self.projection = weights.tensor(
+            *(weights.rows(f"{name}_proj", full, hidden) for name in "qkv"),
+            *(weights.whole(f"{name}_a_proj", dim, hidden) for name in "fg"),
+            weights.rows("b_proj", all_heads, hidden),
+            align=ROW_ALIGN,
+        )
+        self.widths = [3 * heads * dim, 2 * dim, heads]
+        self.gates = weights.tensor(*(weights.rows(f"{name}_b_proj", full, dim) for name in "fg")).view(2, -1, dim).mT
+        conv = weights.tensor(*(by_head(f"{name}_conv1d.weight", full, 1, taps) for name in "qkv"))
+        self.weights = KdaWeights(
+            conv=conv[:, 0].T.contiguous(),
+            log_rate=weights.tensor(by_head("A_log", all_heads), dtype=torch.float32),
+            forget_bias=weights.tensor(by_head("dt_bias", full), dtype=torch.float32),
+            norm=weights.vector("o_norm.weight", dim),
+            lower_bound=float(config.linear_lower_bound),
+            eps=config.rms_norm_eps,
+        )
+        self.out = weights.matrix(weights.columns("o_proj", hidden, full))
+        self.states = cache.slot(heads, dim, dim, dtype=torch.float32)
+        self.tails = cache.slot(taps - 1, 3 * heads * dim)
+
+    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
+        qkv, low_rank, beta = linear(x, Matrix(self.projection))[:, : sum(self.widths)].split(self.widths, 1)
+        forget, gate = torch.bmm(low_rank.unflatten(1, (2, -1)).transpose(0, 1), self.gates)
+        y = kda(self.states.data, self.tails.data, KdaInputs(qkv, forget, beta, gate), self.weights, layout)
+        return self.group.all_reduce(linear(y, self.out))
+
+
+class Indexer:
+    """Chooses the pools of tokens that each token attends to. Every rank computes the same choice."""
+
+    def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
+        hidden, dim = config.hidden_size, config.index_head_dim
+        self.heads, self.dim, self.pool = config.index_n_heads, dim, config.index_kpool
+        self.budget = config.index_topk // self.pool
+        self.query = weights.matrix(weights.whole("wq_b", self.heads * dim, config.q_lora_rank))
+        self.projection = weights.tensor(
+            weights.whole("wk", dim, hidden),
+            weights.piece("index_kpool_compress_gate", (dim, hidden)),
+            weights.whole("weights_proj", self.heads, hidden),
+            align=ROW_ALIGN,
+        )
+        place_bias = weights.tensor(weights.piece("index_kpool_compress_ape", (self.pool, dim)))
+        norm = weights.vector("k_norm.weight", dim), weights.vector("k_norm.bias", dim)
+        self.pooling = Pooling(*norm, place_bias, eps=1e-6)
+        self.keys = cache.paged(dim, every=self.pool)
+        self.tails = cache.slot(self.pool, 2 * dim)
+
+    def __call__(self, x: Tensor, q_latent: Tensor, layout: Layout) -> Tensor:
+        projected = linear(x, Matrix(self.projection))
+        pool_keys(projected[:, : 2 * self.dim], self.pooling, self.tails.data, self.keys.data, layout)
+        q = linear(q_latent, self.query).unflatten(1, (self.heads, self.dim))
+        # The release scales the scores by two positive constants, which change no ranking.
+        return select_pools(q, projected.narrow(1, 2 * self.dim, self.heads), self.keys.data, self.budget, layout)
+
+
+class SparseMla:
+    def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
+        hidden, all_heads, self.group = config.hidden_size, config.num_attention_heads, weights.group
+        q_rank, rank, k_dim, v_dim = config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim
+        self.heads = len(self.group.share(all_heads, "attention heads"))
+        self.down = weights.matrix(
+            weights.whole("q_a_proj", q_rank, hidden), weights.whole("kv_a_proj_with_mqa", rank, hidden)
+        )
+        self.ranks = [q_rank, rank]
+        self.q_norm = weights.vector("q_a_layernorm.weight", q_rank)
+        self.kv_norm = weights.vector("kv_a_layernorm.weight", rank)
+        self.query = weights.matrix(weights.rows("q_b_proj", all_heads * k_dim, q_rank))
+        up = weights.tensor(weights.rows("kv_b_proj", all_heads * (k_dim + v_dim), rank))
+        self.key_up, self.value_up = up.view(self.heads, -1, rank).split([k_dim, v_dim], 1)
+        self.out = weights.matrix(weights.columns("o_proj", hidden, all_heads * v_dim))
+        self.indexer = Indexer(config, weights["indexer"], cache)
+        self.latents = cache.paged(rank)
+        self.scale, self.eps = k_dim**-0.5, config.rms_norm_eps
+
+    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
+        q_latent, latent = linear(x, self.down).split(self.ranks, 1)
+        q_latent = rms_norm(q_latent, self.q_norm, self.eps)
+        store_latents(rms_norm(latent, self.kv_norm, self.eps), self.latents.data, layout)
+        pools = self.indexer(x, q_latent, layout)
+        # The up-projections move to the query and the result, so the cached latents are never expanded.
+        q = _by_head(linear(q_latent, self.query).unflatten(1, (self.heads, -1)), self.key_up)
+        attended = sparse_mla(q, self.latents.data, pools, self.indexer.pool, layout, self.scale)
+        return self.group.all_reduce(linear(_by_head(attended, self.value_up.mT).flatten(1), self.out))
+
+
+def _by_head(x: Tensor, weight: Tensor) -> Tensor:
+    """[tokens, heads, a] times [heads, a, b], as a contiguous [tokens, heads, b]."""
+    out = x.new_empty(*x.shape[:2], weight.shape[2])
+    torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
+    return out
+
+
+def _moe(config: Any, weights: Weights) -> Moe:
+    hidden, count = config.hidden_size, config.n_routed_experts
+    bias = weights.vector("gate.e_score_correction_bias", count, torch.float32)
+    router = Router(config.num_experts_per_tok, bias, float(config.routed_scaling_factor), shared=True)
+    names = [*(f"experts.{index}" for index in range(count)), "shared_experts"]
+    mlps = [MlpPieces.named(weights[name], hidden, config.moe_intermediate_size) for name in names]
+    return Moe(weights, weights.whole("gate", count, hidden), router, mlps, config.swiglu_limit)
+
+
+def _boundary(config: Any, layer: Weights, name: str, norm: str) -> Boundary:
+    return Boundary(
+        projection=layer.tensor(layer.piece(f"{name}_fn", (24, STREAMS * config.hidden_size))),
+        base=layer.vector(f"{name}_base", 24, torch.float32),
+        scale=layer.vector(f"{name}_scale", 3, torch.float32),
+        norm=layer.vector(f"{norm}.weight", config.hidden_size),
+        norm_eps=config.rms_norm_eps,
+        eps=config.hc_eps,
+        rounds=config.hc_sinkhorn_iters,
+    )
+
+
+def _check(config: Any) -> None:
+    require(
+        config,
+        hidden_act=("silu",),
+        attention_bias=(False,),
+        hc_mult=(STREAMS,),
+        n_group=(1,),
+        n_shared_experts=(1,),
+        norm_topk_prob=(True,),
+        linear_head_dim=(16, 32, 64, 128),
+        linear_conv_kernel_dim=(2, 4, 8),
+        kv_lora_rank=(64, 128, 256, 512),
+        index_head_dim=(16, 32, 64, 128),
+        index_kpool=(2, 4, 8, 16),
+        index_kpool_always_select_tail=(True,),
+        indexer_types=(["full"] * config.num_hidden_layers,),
+    )
+    if not LOWEST_BOUND <= (config.linear_lower_bound or 0) < 0:
+        raise StartupError(f"The config's gate_lower_bound must be negative, and {LOWEST_BOUND} at the least.")
+
+
+class Glm:
+    FP8: ClassVar[str] = r"(gate|up|down|q_a|q_b)_proj\.|kv_a_proj|layers\.(3|7|11|15|19|23|27|31|35|39|43)\..*o_proj"
+
+    def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
+        _check(config)
+        hidden, body = config.hidden_size, weights["model.language_model"]
+        self.skipped = rf"^model\.visual\.|\.layers\.{config.num_hidden_layers}\."  # the latter is the draft layer
+        head = None if config.tie_word_embeddings else weights["lm_head"]
+        self.vocabulary = Vocabulary(config.vocab_size, hidden, body["embed_tokens"], head)
+        self.sublayers: list[Sublayer] = []
+        self.boundaries: list[Boundary] = []  # one before each sublayer, and one before the head
+        for index, (attention, mlp) in enumerate(zip(config.layer_types, config.mlp_layer_types, strict=True)):
+            layer = body[f"layers.{index}"]
+            self.sublayers += [
+                (Kda if attention == "linear_attention" else SparseMla)(config, layer["self_attn"], cache),
+                Mlp(layer["mlp"], hidden, config.intermediate_size, config.swiglu_limit)
+                if mlp == "dense"
+                else _moe(config, layer["mlp"]),
+            ]
+            self.boundaries += [
+                _boundary(config, layer, "hc_attn", "input_layernorm"),
+                _boundary(config, layer, "hc_ffn", "post_attention_layernorm"),
+            ]
+        # The head reads the streams' plain mean: a boundary whose four read gates are fixed at a quarter.
+        last = self.boundaries[-1]
+        quarter = torch.full_like(last.base, -math.log(1 / (1 / STREAMS - last.eps) - 1))
+        norm = body.vector("norm.weight", hidden)
+        self.boundaries.append(last._replace(base=quarter, scale=torch.zeros_like(last.scale), norm=norm))
+
+    def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
+        x = self.vocabulary.embed(tokens)
+        # Each stream starts as the embedding: all of it, written into nothing.
+        streams = x.new_zeros(x.shape[0], STREAMS, x.shape[1])
+        mix = x.new_ones(x.shape[0], 1 + STREAMS, STREAMS, dtype=torch.float32)
+        x = hyper_connect(streams, x, mix, self.boundaries[0])
+        for sublayer, boundary in zip(self.sublayers, self.boundaries[1:], strict=True):
+            x = hyper_connect(streams, sublayer(x, layout), mix, boundary)
+        return x

@@ -1,0 +1,34 @@
+"""What the runner needs of a model."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor
+
+from pronk_engine.cache import Cache
+from pronk_engine.errors import StartupError
+from pronk_engine.layers.vocabulary import Vocabulary
+from pronk_engine.weights.reader import Weights
+from pronk_kernels.layout import Layout
+
+Sublayer = Callable[[Tensor, Layout], Tensor]
+
+
+class Model(Protocol):
+    FP8: ClassVar[str]  # matches the tensors that an FP8 release quantises; only dummy weights need to be told
+    skipped: str  # matches the stored tensors that are left unread on purpose
+    vocabulary: Vocabulary
+
+    def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
+        """Reads this rank's weights, and declares what it caches. `config` is transformers' text config."""
+
+    def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
+        """[tokens] ids to the [tokens, hidden] states that the head takes."""
+
+
+def require(config: Any, **allowed: tuple[object, ...]) -> None:
+    """Refuses a config that asks for a variant which the model does not implement."""
+    for key, values in allowed.items():
+        if (value := getattr(config, key, values[0])) not in values:
+            supported = ", ".join(map(repr, values))
+            raise StartupError(f"The config sets {key} to {value!r}, but Pronk supports only {supported}.")

@@ -1,0 +1,70 @@
+"""Reads a release's JSON files, and finds the model that serves it."""
+
+import copy
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from pronk_engine.errors import StartupError
+from pronk_engine.hub import fetch_metadata
+from pronk_engine.models.glm import Glm
+from pronk_engine.models.granite import GraniteMoe
+from pronk_engine.models.llama import Llama
+from pronk_engine.models.model import Model
+from pronk_engine.presets import PRESETS
+
+ARCHITECTURES: dict[str, type[Model]] = {
+    "Glm5NextForConditionalGeneration": Glm,
+    "GraniteMoeForCausalLM": GraniteMoe,
+    "LlamaForCausalLM": Llama,
+}
+
+
+@dataclass(frozen=True)
+class Release:
+    architecture: type[Model]
+    config: Any  # transformers' text config, with its defaults filled in
+    fp8: bool
+    eos_token_ids: tuple[int, ...]
+
+    @classmethod
+    def find(cls, model: str) -> "Release":
+        """Downloads the small files of a hub id, but no weights."""
+        folder = fetch_metadata(model)
+        if folder is None:
+            return cls.parse(copy.deepcopy(PRESETS[model]), {})
+        generation = folder / "generation_config.json"
+        return cls.parse(_read(folder / "config.json"), _read(generation) if generation.exists() else {})
+
+    @classmethod
+    def parse(cls, raw: dict[str, Any], generation: dict[str, Any]) -> "Release":
+        name = str((raw.get("architectures") or [None])[0])
+        if name not in ARCHITECTURES:
+            raise StartupError(f"Unknown architecture {name}. Pronk serves {', '.join(ARCHITECTURES)}.")
+        scheme = raw.get("quantization_config") or {}
+        if scheme and (scheme.get("quant_method"), scheme.get("weight_block_size")) != ("fp8", [128, 128]):
+            raise StartupError(
+                f"Unknown weight format: quant_method {scheme.get('quant_method')!r} with blocks of "
+                f"{scheme.get('weight_block_size')}. Pronk reads unquantised weights, and fp8 in blocks of [128, 128]."
+            )
+        try:
+            config = AutoConfig.for_model(**raw).get_text_config()
+        except Exception as error:  # Its validators raise types of their own, which change between versions.
+            raise StartupError(f"The model's config.json is not valid: {' '.join(str(error).split())}") from error
+        stops = [generation.get("eos_token_id"), config.eos_token_id]
+        ids = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])}
+        eos = tuple(sorted(token for token in ids if token in range(config.vocab_size)))
+        return cls(ARCHITECTURES[name], config, bool(scheme), eos)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} is not a JSON object.")
+    return content

@@ -1,0 +1,1 @@
+"""Runs steps on one rank's device."""

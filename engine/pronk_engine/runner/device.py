@@ -1,0 +1,57 @@
+"""Chooses a rank's device and number format, and says how much memory it may take there."""
+
+import os
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from pronk_engine.config import EngineConfig
+from pronk_engine.errors import StartupError
+
+HOPPER = (9, 0)
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    dtype: torch.dtype
+    allowance: int  # bytes for this rank: weights, activations and cache
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.place.type == "cuda"
+
+    @property
+    def page_size(self) -> int:
+        # Kernels want whole tiles in a page. The CPU gathers whole pages, and so wants little slack in the last.
+        return 128 if self.is_gpu else 16
+
+
+def claim_device(config: EngineConfig, rank: int) -> Device:
+    """Makes this process use its GPU, or its share of the cores."""
+    ranks = config.tensor_parallel_size
+    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability(0) == HOPPER
+    if config.device == "cpu" or (config.device == "auto" and not hopper):
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+        dtype = torch.bfloat16 if config.dtype == "bfloat16" else torch.float32
+        return Device(torch.device("cpu"), dtype, psutil.virtual_memory().available // ranks)
+
+    if not hopper:
+        raise StartupError("--device cuda needs a Hopper GPU, such as an H100 or H200, and torch sees none.")
+    if config.dtype == "float32":
+        raise StartupError("The GPU kernels take bfloat16. For --dtype float32, pass --device cpu.")
+    index, sharers = rank, 1
+    if os.environ.get("PRONK_SHARE_GPU"):
+        # For testing tensor parallelism on one card. NCCL allows that only if the ranks seem to be on different hosts.
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
+        index, sharers = 0, ranks
+    elif ranks > torch.cuda.device_count():
+        raise StartupError(
+            f"--tensor-parallel-size {ranks} needs as many GPUs; torch sees {torch.cuda.device_count()}."
+        )
+    torch.cuda.set_device(index)
+    free, total = torch.cuda.mem_get_info()
+    allowance = min(free, int(total * config.gpu_memory_utilization)) // sharers
+    return Device(torch.device("cuda", index), torch.bfloat16, allowance)

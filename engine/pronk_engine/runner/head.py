@@ -1,0 +1,80 @@
+"""From a step's hidden states to its result: next tokens and log-probabilities."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from pronk_engine.layers.vocabulary import Vocabulary
+from pronk_engine.request import Logprobs, SamplingParams
+from pronk_engine.runner.forward import upload
+from pronk_engine.runner.sampler import Sampler
+from pronk_engine.step import Admission, Chunk, StepResult
+from pronk_kernels.logprobs import logprobs
+
+SCORED_ROWS = 256  # prompt tokens whose logits are held at once
+
+
+class Head:
+    """Runs outside the graphs, on just the rows that need logits. The forward pass hides its few launches."""
+
+    def __init__(self, vocabulary: Vocabulary, slots: int, device: torch.device) -> None:
+        self.vocabulary, self.device = vocabulary, device
+        self.sampler = Sampler(slots, vocabulary.size, device)
+        self.sampling = [SamplingParams()] * slots
+
+    def admit(self, admission: Admission) -> None:
+        self.sampler.admit(admission)
+        self.sampling[admission.slot] = admission.sampling
+
+    def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Callable[[], StepResult]:
+        """Queues the work and its copies to the host. The returned function waits for them."""
+        ends = list(accumulate(chunk.count for chunk in chunks))
+        drawn = [index for index, chunk in enumerate(chunks) if chunk.sample]
+        tops = [self.sampling[chunks[index].slot].logprobs for index in drawn]
+        tokens, reported = torch.empty(0), None
+        if drawn:
+            columns = [(ends[i] - 1, chunks[i].slot, chunks[i].start + chunks[i].count) for i in drawn]
+            # Padded, since Triton compiles anew for a pointer that is not 16-byte aligned.
+            padded = [[*column, *[0] * (-len(drawn) % 4)] for column in zip(*columns, strict=True)]
+            rows, slots, positions = upload(padded, self.device)[:, : len(drawn)]
+            logits = self.vocabulary.logits(hidden.index_select(0, rows))
+            tokens = self.sampler.sample(logits, slots, positions)
+            if any(top is not None for top in tops):
+                reported = _report(logits, tokens, max(top or 0 for top in tops))
+            tokens = tokens.to("cpu", non_blocking=True)
+        scores = {
+            index: self._score(hidden[end - chunk.count :], chunk)
+            for index, (chunk, end) in enumerate(zip(chunks, ends, strict=True))
+            if chunk.scored
+        }
+        modelled_seconds = self.vocabulary.group.modelled_seconds
+        done = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
+
+        def wait() -> StepResult:
+            if done is not None:
+                done.synchronize()
+            entries = zip(drawn, tops, reported(), strict=True) if reported else ()
+            return StepResult(
+                tokens=dict(zip(drawn, tokens.tolist(), strict=True)),
+                logprobs={i: Logprobs(entry.logprob, entry.top[:top]) for i, top, entry in entries if top is not None},
+                scores={index: [entry for part in parts for entry in part()] for index, parts in scores.items()},
+                modelled_link_seconds=modelled_seconds,
+            )
+
+        return wait
+
+    def _score(self, hidden: Tensor, chunk: Chunk) -> list[Callable[[], list[Logprobs]]]:
+        targets, top = upload(chunk.scored, self.device), self.sampling[chunk.slot].prompt_logprobs or 0
+        parts = zip(hidden[: len(targets)].split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True)
+        return [_report(self.vocabulary.logits(rows), tokens, top) for rows, tokens in parts]
+
+
+def _report(logits: Tensor, tokens: Tensor, top: int) -> Callable[[], list[Logprobs]]:
+    """Starts on the rows' log-probabilities. Call the result once the device has finished."""
+    parts = [part.to("cpu", non_blocking=True) for part in logprobs(logits, tokens, min(top, logits.shape[1]))]
+    return lambda: [
+        Logprobs(logprob, list(zip(ids, values, strict=True)))
+        for logprob, ids, values in zip(*(part.tolist() for part in parts), strict=True)
+    ]

@@ -1,0 +1,51 @@
+"""Builds a rank's model. Whatever can be refused is refused before the download, or failing that before the read."""
+
+from collections.abc import Callable
+
+import torch
+
+from pronk_engine.cache import Cache
+from pronk_engine.config import EngineConfig
+from pronk_engine.errors import StartupError
+from pronk_engine.hub import fetch_weights
+from pronk_engine.models.model import Model
+from pronk_engine.models.release import Release
+from pronk_engine.parallel.group import DistributedGroup, Group
+from pronk_engine.runner.device import GIB, Device
+from pronk_engine.weights.reader import Tally, Weights
+from pronk_engine.weights.source import Checkpoint, Dummy, Source
+
+Progress = Callable[[str, int, int], None]
+
+
+def load_model(
+    config: EngineConfig, release: Release, device: Device, rank: int, rendezvous: str, progress: Progress
+) -> tuple[Model, Cache, Group, int]:
+    """The model, its cache (declared but not allocated), its group, and the bytes of its weights."""
+    group = Group(rank, config.simulate_tp or config.tensor_parallel_size)
+    source: Source = Dummy(release.architecture.FP8 if release.fp8 else None)
+    size = rehearse(release, source, group, device).size
+    if config.load_format != "dummy":
+        source = Checkpoint(fetch_weights(config.model, progress))
+        size = rehearse(release, source, group, device).size
+    if config.tensor_parallel_size > 1:
+        group = DistributedGroup(rank, group.size, rendezvous, device.place)
+    tally = Tally(lambda done: progress("Loading weights (MiB)", done >> 20, size >> 20))
+    cache = Cache(device.page_size, device.dtype, device.place)
+    weights = Weights(source, group, device.place, device.dtype, device.is_gpu, tally)
+    return release.architecture(release.config, weights, cache), cache, group, size
+
+
+def rehearse(release: Release, source: Source, group: Group, device: Device) -> Tally:
+    """Builds the model from headers alone, and checks that it uses every tensor and fits the device."""
+    meta = torch.device("meta")
+    weights = Weights(source, group, meta, device.dtype, device.is_gpu)
+    model = release.architecture(release.config, weights, Cache(device.page_size, device.dtype, meta))
+    weights.check_all_read(model.skipped)
+    if weights.tally.size > device.allowance:
+        advice = "Use more GPUs, or raise --gpu-memory-utilization." if device.is_gpu else "No Hopper GPU is in use."
+        raise StartupError(
+            f"The weights do not fit: a rank needs {weights.tally.size / GIB:.1f} GiB for them, and has "
+            f"{device.allowance / GIB:.1f} GiB on the {'GPU' if device.is_gpu else 'CPU'}. {advice}"
+        )
+    return weights.tally

@@ -1,0 +1,93 @@
+"""One rank: its model, its cache, and the steps that run on them."""
+
+from collections.abc import Callable
+
+import torch
+
+from pronk_engine.config import EngineConfig
+from pronk_engine.errors import StartupError
+from pronk_engine.models.release import Release
+from pronk_engine.request import MAX_LOGPROBS, SamplingParams
+from pronk_engine.runner.buckets import eager_shapes, largest_shape
+from pronk_engine.runner.capacity import fit_capacity, wanted_capacity
+from pronk_engine.runner.device import GIB, claim_device
+from pronk_engine.runner.forward import Forward
+from pronk_engine.runner.head import SCORED_ROWS, Head
+from pronk_engine.runner.loading import Progress, load_model
+from pronk_engine.step import Admission, Chunk, Step, StepResult
+from pronk_kernels.layout import Shape
+
+DRIVER_BYTES = GIB  # outside torch's allocator: compiled kernels, instantiated graphs and NCCL's buffers
+CPU_CACHE_SHARE = 0.25  # of the memory that was free at the start; the machine has other work too
+
+
+class Runner:
+    @torch.inference_mode()
+    def __init__(self, config: EngineConfig, rank: int, rendezvous: str, progress: Progress) -> None:
+        """Returns once the model is loaded, every kernel is compiled and every graph is captured."""
+        progress("Checking the model", 0, 0)
+        release = Release.find(config.model)
+        device = claim_device(config, rank)
+        wanted = wanted_capacity(config, release, device)
+        self.model, self.cache, self.group, weight_bytes = load_model(
+            config, release, device, rank, rendezvous, progress
+        )
+        self.head = Head(self.model.vocabulary, 1 + wanted.max_num_seqs, device.place)
+        self.forward = Forward(self.model, self.group, wanted, self.head.sampler.last_tokens)
+        self.cache.allocate(pages=1, slots=1)
+        if device.is_gpu:
+            room = device.allowance - self._compile(progress)
+        else:
+            room = min(device.allowance - weight_bytes, int(device.allowance * CPU_CACHE_SHARE))
+        self.capacity = capacity = fit_capacity(wanted, config, self.cache, self.group.minimum(room))
+        self.cache.allocate(1 + capacity.pages, 1 + capacity.max_num_seqs + capacity.snapshots)
+        self.forward = Forward(self.model, self.group, capacity, self.head.sampler.last_tokens)
+        if device.is_gpu:
+            if not config.enforce_eager:
+                for done, shape in enumerate(sorted(self.forward.shapes, reverse=True)):
+                    progress("Capturing graphs", done, len(self.forward.shapes))
+                    self.forward.capture(shape)
+            # A capture empties torch's allocator. Refill it, or the first long prompt would wait for that.
+            self._rehearse(largest_shape(capacity))
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        """Queues a step on the device. The returned function waits for its result, and may run in another thread."""
+        self.group.modelled_seconds = 0.0
+        for admission in step.admissions:
+            self.cache.restore(admission.slot, admission.snapshot)
+            self.forward.clear(admission.slot)
+            self.head.admit(admission)
+        return self.head(self.forward(step.chunks), step.chunks)
+
+    def _compile(self, progress: Progress) -> int:
+        """Runs every kind of batch once. Returns the bytes that the rank needs for all but its cache."""
+        capacity = self.forward.capacity
+        shapes = [*self.forward.shapes, *eager_shapes(capacity)]
+        try:
+            for done, shape in enumerate(shapes):
+                progress("Compiling kernels", done, len(shapes))
+                self._rehearse(shape)
+            # Graphs keep their activations in a pool of their own, beside those of the largest batch.
+            working = self._peak(max(self.forward.shapes)) + self._peak(largest_shape(capacity))
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                "The weights leave no room for a batch. Lower --max-num-batched-tokens, or use more GPUs."
+            ) from error
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved() + working + DRIVER_BYTES
+
+    def _peak(self, shape: Shape) -> int:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        self._rehearse(shape)
+        return torch.cuda.max_memory_reserved() - before
+
+    def _rehearse(self, shape: Shape) -> None:
+        """Runs a batch of padding, and the most that the head can be asked to do for it, all in slot 0."""
+        sampling = SamplingParams(seed=0, logit_bias={0: 1.0}, logprobs=MAX_LOGPROBS, prompt_logprobs=0)
+        self.head.admit(Admission(0, sampling, 1, [], 0))
+        chunks = [Chunk(0, 0, 1, [], [], sample=True) for _ in range(shape.seqs)]
+        chunks[0].scored = [0] * min(shape.tokens, SCORED_ROWS)
+        self.head(self.forward.rehearse(shape), chunks)()

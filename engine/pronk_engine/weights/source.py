@@ -1,0 +1,113 @@
+"""Where tensors come from: a folder of safetensors files, or a random generator."""
+
+import json
+import re
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from pronk_engine.errors import StartupError
+
+FP8 = "F8_E4M3"
+SCALES = "_scale_inv"  # after an FP8 tensor's name; despite it, a value is its code times the scale
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+
+
+class Piece(NamedTuple):
+    """A block of one stored tensor."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor, by the config
+    part: tuple[range, ...]  # along each axis
+
+
+class Source(Protocol):
+    @property
+    def names(self) -> Collection[str]:
+        """The stored tensors, each of which must be read or knowingly skipped."""
+
+    def header(self, piece: Piece) -> Header | None: ...
+
+    def fill(self, piece: Piece, out: Tensor) -> None: ...
+
+
+class Checkpoint:
+    """A release's files. Opening one reads only the headers, and checks that each file is as long as they say."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = {}
+        for path in _shards(folder):
+            if not path.is_file():
+                raise StartupError(f"The shard {path} is missing. Download the model again.")
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"The shard {path} is cut off or damaged ({error}). Download it again.") from error
+            self.files.update(dict.fromkeys(file.keys(), file))
+
+    @property
+    def names(self) -> Collection[str]:
+        return self.files.keys()
+
+    def header(self, piece: Piece) -> Header | None:
+        if piece.name not in self.files:
+            return None
+        stored = self.files[piece.name].get_slice(piece.name)
+        return Header(tuple(stored.get_shape()), stored.get_dtype())
+
+    def fill(self, piece: Piece, out: Tensor) -> None:
+        index = tuple(slice(axis.start, axis.stop) for axis in piece.part)
+        out.copy_(self.files[piece.name].get_slice(piece.name)[index])
+
+
+def _shards(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return sorted(folder.glob("*.safetensors"))
+    try:
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StartupError(f"{index} is not a JSON object with a weight_map ({error}).") from error
+
+
+class Dummy:
+    """Random weights, the same on every run and rank. Names that match `fp8` are drawn in that format.
+
+    Sublayers write little into the residual, so it stays close to each token's own embedding. Otherwise all tokens
+    drift to one direction and choose the same few experts, and a decode step looks faster than it is.
+    """
+
+    names: Collection[str] = ()
+    CODE_SPREAD = 32.0
+
+    def __init__(self, fp8: str | None) -> None:
+        self.fp8 = fp8
+
+    def header(self, piece: Piece) -> Header:
+        quantised = self.fp8 and piece.name.endswith(".weight") and re.search(self.fp8, piece.name)
+        return Header(piece.shape, FP8 if quantised else "F32")
+
+    def fill(self, piece: Piece, out: Tensor) -> None:
+        name, shape, part = piece
+        gain = 0.05 if re.search(r"o_proj|down_proj|output_linear", name) else 1.0
+        if name.endswith(SCALES):
+            out.fill_(gain * (shape[-1] * 128) ** -0.5 / self.CODE_SPREAD)
+            return
+        if len(shape) == 1:
+            mean, spread = float(name.endswith(".weight")), 0.002
+        else:
+            mean, spread = 0.0, 1.0 if "embed_tokens" in name else gain * shape[-1] ** -0.5
+        generator = torch.Generator(out.device).manual_seed(zlib.crc32(f"{name}{part}".encode()))
+        if out.dtype == torch.float8_e4m3fn:
+            out.copy_(torch.empty_like(out, dtype=torch.bfloat16).normal_(0, self.CODE_SPREAD, generator=generator))
+        else:
+            out.normal_(mean, spread, generator=generator)

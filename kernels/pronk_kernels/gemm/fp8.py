@@ -1,0 +1,79 @@
+"""FP8 (E4M3) with block scales: one for each 128 x 128 weights, and one for each 1 x 128 activations."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pronk_kernels.op import jit, op
+
+FP8 = torch.float8_e4m3fn
+BLOCK = 128
+GROUPS = 16  # groups of BLOCK activations for each program of a row-wise kernel
+
+
+class Matrix(NamedTuple):
+    """Plain values, or FP8 codes that stand for code x scale. Leading dimensions count experts."""
+
+    values: Tensor
+    scales: Tensor | None = None  # float32
+
+
+def dequantize(matrix: Matrix, block_rows: int = BLOCK) -> Tensor:
+    """The values that a matrix stands for, in float32. Blocks at the edges may be partial."""
+    values, scales = matrix
+    if scales is None:
+        return values.float()
+    rows, columns = values.shape[-2:]
+    spread = scales.repeat_interleave(block_rows, -2).repeat_interleave(BLOCK, -1)
+    return values.float() * spread[..., :rows, :columns]
+
+
+def empty_activations(like: Tensor, width: int, fp8: bool) -> Matrix:
+    rows = like.shape[0]
+    if not fp8:
+        return Matrix(like.new_empty(rows, width))
+    return Matrix(like.new_empty(rows, width, dtype=FP8), like.new_empty(rows, width // BLOCK, dtype=torch.float32))
+
+
+def quantize_reference(x: Tensor) -> Matrix:
+    groups = x.float().unflatten(1, (-1, BLOCK))
+    scales = groups.abs().amax(-1).clamp(min=1e-10) / 448
+    return Matrix((groups / scales[..., None]).to(FP8).flatten(1), scales)
+
+
+@op(reference=quantize_reference)
+def quantize(x: Tensor) -> Matrix:
+    """Activations [tokens, width] as FP8 codes with scales [tokens, width / 128]. `width` is a multiple of 128."""
+    tokens, width = x.shape
+    out = empty_activations(x, width, fp8=True)
+    _quantize[(triton.cdiv(tokens * width, GROUPS * BLOCK),)](x, *out, tokens, x.stride(0), width, GROUPS)
+    return out
+
+
+@jit()
+def store_fp8(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, group: tl.tensor, live: tl.tensor) -> None:
+    """Quantises float32 `x` [groups, 128] into the given groups of a contiguous matrix."""
+    scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-10) / 448
+    tl.store(scales + group, scale, mask=live)
+    place = group[:, None] * 128 + tl.arange(0, 128)
+    tl.store(codes + place, (x / scale[:, None]).to(tl.float8e4nv), mask=live[:, None])
+
+
+@jit("tokens")
+def _quantize(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
+    token, column = group // (WIDTH // 128), group % (WIDTH // 128) * 128
+    live = token < tokens
+    values = tl.load(x + (token * stride + column)[:, None] + tl.arange(0, 128), mask=live[:, None], other=0.0)
+    store_fp8(values.to(tl.float32), codes, scales, group, live)

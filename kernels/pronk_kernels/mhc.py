@@ -1,0 +1,158 @@
+"""Manifold-constrained hyper-connections (mHC): a residual of four streams, mixed around every sublayer."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pronk_kernels.op import jit, op
+
+STREAMS = 4
+
+
+class Boundary(NamedTuple):
+    """The weights in front of one sublayer. The 24 mixes are 4 to read, 4 to write and 4 x 4 between streams."""
+
+    projection: Tensor  # [24, 4 * hidden]
+    base: Tensor  # [24] float32
+    scale: Tensor  # [3] float32, one for each kind of mix
+    norm: Tensor  # [hidden]
+    norm_eps: float
+    eps: float
+    rounds: int  # of Sinkhorn's normalisation
+
+
+def hyper_connect_reference(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -> Tensor:
+    projection, base, scale, norm, norm_eps, eps, rounds = boundary
+    streams.copy_(mix.mT @ torch.cat([y[:, None], streams], 1).float())
+    x = streams.float()
+    raw = F.linear(F.rms_norm(x.flatten(1), [projection.shape[1]], eps=norm_eps), projection.float())
+    read, write, between = (
+        part * part_scale + part_base
+        for part, part_scale, part_base in zip(raw.split([4, 4, 16], 1), scale, base.split([4, 4, 16]), strict=True)
+    )
+    between = between.view(-1, 4, 4).softmax(2) + eps
+    for axis in [1] + [2, 1] * (rounds - 1):
+        between = between / (between.sum(axis, keepdim=True) + eps)
+    mix[:, 0], mix[:, 1:] = 2 * write.sigmoid(), between
+    collapsed = ((read.sigmoid() + eps)[:, :, None] * x).sum(1)
+    return F.rms_norm(collapsed, [norm.shape[0]], norm.float(), norm_eps).to(y.dtype)
+
+
+@op(reference=hyper_connect_reference)
+def hyper_connect(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -> Tensor:
+    """Writes one sublayer's output `y` into the streams, and returns the next sublayer's normalised input.
+
+    streams: [tokens, 4, hidden]. y: [tokens, hidden]. mix: [tokens, 5, 4] float32, the share of `y` and then of each
+    old stream in each new one. All contiguous. Mutates `streams`, and `mix` into the next sublayer's.
+    """
+    tokens, hidden = y.shape
+    projection, base, scale, norm, norm_eps, eps, rounds = boundary
+    # Few tokens are split along the width too, or they would leave most SMs idle.
+    rows, span = (16, 64) if tokens <= 128 else (16, 256) if tokens <= 2048 else (32, 1024)
+    splits = triton.cdiv(hidden, span)
+    partial = mix.new_empty(tokens, splits, 32)
+    _write_back[(splits, triton.cdiv(tokens, rows))](
+        streams, y, mix, projection, partial, tokens, hidden, rows, span, 64, num_stages=2
+    )
+    out = torch.empty_like(y)
+    blocks = triton.next_power_of_2(hidden), triton.next_power_of_2(splits)
+    _mix_and_read[(tokens, 2)](
+        streams, partial, base, scale, norm, mix, out, norm_eps, eps, rounds, hidden, splits, *blocks
+    )
+    return out
+
+
+@jit("tokens")
+def _write_back(
+    streams: tl.tensor,
+    y: tl.tensor,
+    mix: tl.tensor,
+    projection: tl.tensor,
+    partial: tl.tensor,
+    tokens: tl.tensor,
+    HIDDEN: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPAN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Updates a span of the streams. Leaves its share of the 24 projections, then of the sum of squares."""
+    split = tl.program_id(0)
+    token = (tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    live = token < tokens
+    lane = tl.arange(0, 32)[None, :]
+    mix += tl.minimum(token, tokens - 1) * 20
+    projected = tl.zeros((ROWS, 32), tl.float32)
+    squares = tl.zeros((ROWS, STEP), tl.float32)
+    for step in range(SPAN // STEP):
+        column = split * SPAN + step * STEP + tl.arange(0, STEP)
+        inside = live & (column < HIDDEN)
+        place = streams + token * 4 * HIDDEN + column
+        update = tl.load(y + token * HIDDEN + column, inside, 0.0).to(tl.float32)
+        x0 = tl.load(place, inside, 0.0).to(tl.float32)
+        x1 = tl.load(place + HIDDEN, inside, 0.0).to(tl.float32)
+        x2 = tl.load(place + 2 * HIDDEN, inside, 0.0).to(tl.float32)
+        x3 = tl.load(place + 3 * HIDDEN, inside, 0.0).to(tl.float32)
+        for j in tl.static_range(4):
+            new = tl.load(mix + j) * update + tl.load(mix + 4 + j) * x0 + tl.load(mix + 8 + j) * x1
+            new += tl.load(mix + 12 + j) * x2 + tl.load(mix + 16 + j) * x3
+            squares += new * new
+            narrow = new.to(streams.dtype.element_ty)
+            tl.store(place + j * HIDDEN, narrow, inside)
+            wanted = (lane < 24) & (column[:, None] < HIDDEN)
+            weight = tl.load(projection + (lane * 4 + j) * HIDDEN + column[:, None], wanted, 0.0)
+            projected = tl.dot(narrow, weight, projected)
+    result = tl.where(lane == 24, tl.sum(squares, 1)[:, None], projected)
+    tl.store(partial + (token * tl.num_programs(0) + split) * 32 + lane, result, live)
+
+
+@jit()
+def _mix_and_read(
+    streams: tl.tensor,
+    partial: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    norm: tl.tensor,
+    mix: tl.tensor,
+    out: tl.tensor,
+    norm_eps: tl.tensor,
+    eps: tl.tensor,
+    ROUNDS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLIT_BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    split, four = tl.arange(0, SPLIT_BLOCK)[:, None], tl.arange(0, 4)
+    partial += (token * SPLITS + split) * 32
+    used = split < SPLITS
+    inverse_rms = tl.rsqrt(tl.sum(tl.load(partial + 24, used, 0.0)) / (4 * HIDDEN) + norm_eps)
+    # Sinkhorn is a long chain of tiny steps that the next sublayer does not need, so it gets its own program.
+    if tl.program_id(1) == 0:
+        read = tl.sum(tl.load(partial + four, used, 0.0), 0) * inverse_rms
+        read = tl.sigmoid(read * tl.load(scale) + tl.load(base + four)) + eps
+        column = tl.arange(0, BLOCK)
+        inside = column < HIDDEN
+        x = tl.zeros((BLOCK,), tl.float32)
+        for j in tl.static_range(4):
+            stream = tl.load(streams + (token * 4 + j) * HIDDEN + column, inside, 0.0).to(tl.float32)
+            x += tl.sum(tl.where(four == j, read, 0.0)) * stream
+        x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + norm_eps) * tl.load(norm + column, inside).to(tl.float32)
+        tl.store(out + token * HIDDEN + column, x, inside)
+    else:
+        write = tl.sum(tl.load(partial + 4 + four, used, 0.0), 0) * inverse_rms
+        tl.store(mix + token * 20 + four, 2 * tl.sigmoid(write * tl.load(scale + 1) + tl.load(base + 4 + four)))
+        cell = tl.arange(0, 16)
+        raw = tl.sum(tl.load(partial + 8 + cell, used, 0.0), 0) * inverse_rms
+        between = tl.reshape(raw * tl.load(scale + 2) + tl.load(base + 8 + cell), (4, 4))
+        between = tl.exp(between - tl.max(between, 1)[:, None])
+        between = between / tl.sum(between, 1)[:, None] + eps
+        between /= tl.sum(between, 0)[None, :] + eps
+        for _ in range(ROUNDS - 1):
+            between /= tl.sum(between, 1)[:, None] + eps
+            between /= tl.sum(between, 0)[None, :] + eps
+        tl.store(mix + token * 20 + 4 + cell, tl.reshape(between, (16,)))
