@@ -169,7 +169,7 @@ class Engine:
                 return
             try:
                 deliver(output)
-            except Exception:
+            except BaseException:  # even a CancelledError must not end the thread that serves everyone
                 logger.exception("Aborting request %d, whose output could not be delivered.", output.request_id)
                 self.abort(output.request_id)
 

@@ -169,6 +169,7 @@ def test_an_abort_ends_the_outputs_and_frees_the_pages(engine: Engine) -> None:
 
 def test_a_deliver_that_raises_ends_its_own_request_alone(engine: Engine, caplog) -> None:
     engine.submit([1], ENDLESS, lambda output: 1 / 0)
+    engine.submit([1], ENDLESS, sys.exit)
 
     assert len(engine.generate([[1]], SHORT)[0].tokens) == 4
     eventually(lambda: is_idle(engine))
@@ -293,6 +294,18 @@ def test_a_rank_that_cannot_start_gives_one_message_and_leaves_no_process(config
 
     assert children() == before
     assert "Traceback" not in capfd.readouterr().err
+
+
+def test_an_unexpected_error_in_two_ranks_is_logged_once(config, tmp_path, monkeypatch, caplog) -> None:
+    (tmp_path / "torch.py").write_text("raise OSError('a broken install')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    before = children()
+
+    with pytest.raises(StartupError, match=r"^Rank [01] failed with OSError: a broken install$"):
+        Engine(replace(config, tensor_parallel_size=2))
+
+    assert children() == before
+    assert caplog.text.count("Traceback") == 1
 
 
 @pytest.mark.parametrize(("module", "ranks"), [("runner.rank", 2), ("scheduler.process", 1)])
