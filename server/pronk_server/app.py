@@ -1,0 +1,95 @@
+"""The routes. Whatever takes time in proportion to a body runs in a thread, to keep the event loop free."""
+
+import asyncio
+
+from fastapi import FastAPI, Request, Response
+from msgspec.json import encode
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from pronk_server import edge
+from pronk_server.chat import ChatJob
+from pronk_server.completions import CompletionJob
+from pronk_server.errors import ApiError, engine_failed
+from pronk_server.replies import reply
+from pronk_server.schema import DetokenizeBody, TokenizeBody
+from pronk_server.service import Service
+
+
+class App:
+    """The ASGI application. It answers 503 until it is given a `service`."""
+
+    def __init__(self) -> None:
+        self.service: Service | None = None
+        self._api = api = FastAPI(openapi_url=None)
+        for kind in (ApiError, HTTPException, Exception):
+            api.add_exception_handler(kind, _error_response)
+        api.post("/v1/chat/completions")(self._chat)
+        api.post("/v1/completions")(self._complete)
+        api.get("/v1/models")(self._models)
+        api.get("/health")(self._health)
+        api.get("/metrics")(self._metrics)
+        api.post("/tokenize")(self._tokenize)
+        api.post("/detokenize")(self._detokenize)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await edge.handle(self._api, scope, receive, send)
+
+    def _ready(self) -> Service:
+        if self.service is None:
+            raise ApiError("The model is still loading.", status=503, code="starting")
+        if self.service.engine.failure is not None:
+            raise engine_failed(self.service.engine.failure)
+        return self.service
+
+    async def _chat(self, request: Request) -> Response:
+        arrival: edge.Arrival = request.state.arrival
+        return await reply(await asyncio.to_thread(ChatJob, self._ready(), arrival.body), arrival)
+
+    async def _complete(self, request: Request) -> Response:
+        arrival: edge.Arrival = request.state.arrival
+        return await reply(await asyncio.to_thread(CompletionJob, self._ready(), arrival.body), arrival)
+
+    async def _models(self) -> Response:
+        service = self._ready()
+        model = {"id": service.name, "object": "model", "created": service.created, "owned_by": "pronk"}
+        return _json({"object": "list", "data": [model | {"max_model_len": service.engine.capacity.max_model_len}]})
+
+    async def _health(self) -> Response:
+        self._ready()
+        return Response()
+
+    async def _metrics(self) -> Response:
+        return Response(self._ready().metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    def _tokenize(self, request: Request) -> Response:
+        service = self._ready()
+        body = service.parse(request.state.arrival.body, TokenizeBody)
+        special = body.add_special_tokens is not False
+        tokens = service.tokenizer_for("prompt").encode(body.prompt, add_special_tokens=special)
+        return _json({"tokens": tokens, "count": len(tokens), "max_model_len": service.engine.capacity.max_model_len})
+
+    def _detokenize(self, request: Request) -> Response:
+        service = self._ready()
+        tokens = service.parse(request.state.arrival.body, DetokenizeBody).tokens
+        tokenizer = service.tokenizer_for("tokens")
+        size = service.engine.capacity.vocab_size
+        if (highest := max(tokens, default=0)) >= size and highest not in tokenizer.ids:
+            raise ApiError(f"The token id {highest} is outside the vocabulary of {size}.", "tokens")
+        return _json({"prompt": tokenizer.decode(tokens)})
+
+
+def _json(content: object) -> Response:
+    return Response(encode(content), media_type="application/json")
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+        response = ApiError(message, status=error.status_code).response()
+        response.headers.update(error.headers or {})
+        return response
+    return ApiError("The server failed on this request. Its log has the cause.", status=500).response()

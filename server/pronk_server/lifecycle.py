@@ -1,0 +1,96 @@
+"""The server's life: answer 503, load, serve, stop."""
+
+import gc
+import logging
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from pronk_engine import Engine, EngineConfig, EngineError, StartupError
+from pronk_engine.hub import fetch_metadata
+from pronk_server.app import App
+from pronk_server.progress import show_progress
+from pronk_server.sampling import SamplingDefaults
+from pronk_server.service import Service
+from pronk_server.tokenizer import Tokenizer
+
+GRACE_SECONDS = 10  # what open requests get to finish in, once the server is told to stop
+
+log = logging.getLogger(__name__)
+
+
+def run(config: EngineConfig, listener: socket.socket, *, name: str, tokenizer_source: str | None) -> None:
+    """Serves until SIGINT or SIGTERM. Raises StartupError, or EngineError if the engine fails later."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    app = App()
+    # The stack is outermost so that the engine outlives the requests that are finishing.
+    with suppress(KeyboardInterrupt), ExitStack() as stack, serve_http(app, listener):
+        log.info("Loading %s; %s/health answers 503 until it is ready", config.model, url)
+        started = time.monotonic()
+        service = _load(config, name, tokenizer_source, stack)
+        # A full collection of all that the imports left would stall every stream for a tenth of a second.
+        gc.freeze()
+        app.service = service
+        log.info("Ready in %.1f s: serving %s at %s/v1", time.monotonic() - started, name, url)
+        while service.engine.failure is None:
+            time.sleep(0.1)
+        raise EngineError(f"The engine failed: {service.engine.failure}")
+
+
+@contextmanager
+def serve_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
+    """Answers requests from a thread, which leaves the main one free to load the model and take signals."""
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        # Longer than clients and load balancers keep idle connections, so that they never reuse a closing one.
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=GRACE_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def _load(config: EngineConfig, name: str, tokenizer_source: str | None, stack: ExitStack) -> Service:
+    folder = fetch_metadata(config.model)
+    defaults = SamplingDefaults.read(folder)
+    tokenizer_folder = _find_tokenizer(folder, tokenizer_source)
+    with ThreadPoolExecutor(1) as pool, show_progress() as show:
+        tokenizer = pool.submit(lambda: Tokenizer.load(tokenizer_folder) if tokenizer_folder else None)
+
+        def progress(stage: str, done: int, total: int) -> None:
+            if tokenizer.done():
+                tokenizer.result()  # a broken tokenizer ends the start now, not after the weights have loaded
+            show(stage, done, total)
+
+        engine = stack.enter_context(Engine(config, progress))
+        return Service(name, engine, tokenizer.result(), defaults, simulated=config.simulate_tp is not None)
+
+
+def _find_tokenizer(model_folder: Path | None, source: str | None) -> Path | None:
+    folder = model_folder if source is None else fetch_metadata(source)
+    if folder and any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        return folder
+    if source is not None:
+        raise StartupError(f"--tokenizer {source} has no tokenizer.json.")
+    log.info("The model has no tokenizer, so prompts must be token ids; --tokenizer names one")
+    return None

@@ -1,0 +1,132 @@
+"""The request bodies and their limits. In all of them null means absent, and unknown fields are ignored."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pronk_engine import MAX_LOGPROBS
+from pronk_server.errors import ApiError
+
+MAX_N = 128
+MAX_CHOICES = 2048  # prompts times `n`
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+class Body(Struct, kw_only=True):
+    model: str | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: str
+
+
+class GenerationBody(Body, kw_only=True):
+    """What chat and text completions share."""
+
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Probability | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    min_p: Probability | None = None
+    seed: int | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
+    stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_STOP_TOKENS)] | None = None
+    ignore_eos: bool | None = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    tool_calls: list[Any] | None = None
+    function_call: dict[str, Any] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    functions: list[Any] | None = None
+    reasoning_effort: str | None = None
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | Annotated[list[Count | str | list[Count]], Meta(min_length=1)]
+    echo: bool | None = None
+    logprobs: TopCount | None = None
+    add_special_tokens: bool | None = None
+    suffix: str | None = None
+    best_of: Count | None = None
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[Count]
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse(raw: bytes, kind: type[B]) -> B:
+    try:
+        return msgspec.json.decode(raw, type=kind)
+    except msgspec.ValidationError as error:
+        raise _name_the_field(str(error)) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(f"The body is not valid JSON in UTF-8, or has NaN or a lone surrogate: {error}.") from None
+    except RecursionError:
+        raise ApiError("The body's JSON is nested too deeply.") from None
+
+
+def _name_the_field(report: str) -> ApiError:
+    """msgspec reports "<problem> - at `$.<path>`", and leaves out the path at the top level."""
+    located = re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.(.*)`", report, re.DOTALL)
+    problem, path = located.groups() if located else (report, "")
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+        param = f"{path}.{missing[1]}".lstrip(".")
+        return ApiError(f"`{param}` is required.", param)
+    param = path.removesuffix("[...]")
+    return ApiError(f"Invalid {f'`{param}`' if param else 'body'}: {problem:.200}.", param or None)

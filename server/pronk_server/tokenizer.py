@@ -1,0 +1,87 @@
+"""Text to tokens and back, and the chat template. Safe to use from several threads."""
+
+import inspect
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import tokenizers
+
+from pronk_engine import StartupError
+from pronk_server.errors import ApiError
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the bytes of part of a character decode to
+
+# Byte-level vocabularies spell a visible byte as itself, and the others as the characters from 256 up.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, pretrained: "TokenizersBackend") -> None:
+        self._pretrained = pretrained
+        self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        vocabulary = self.backend.get_vocab()
+        self.ids = frozenset(vocabulary.values())
+        special = {token for token, added in self.backend.get_added_tokens_decoder().items() if added.special}
+        self.ordinary_ids = self.ids - special
+        self.longest_token = max(map(len, vocabulary))  # no token stands for more characters than this
+        self._letter = self.encode("a", add_special_tokens=False)
+        self._letter_length = len(self.decode(self._letter))
+        self._template_options = frozenset(inspect.signature(pretrained.apply_chat_template).parameters)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        # transformers takes seconds to import, which the engine spends starting.
+        from transformers import AutoTokenizer, TokenizersBackend
+
+        try:
+            pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise StartupError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
+        if not isinstance(pretrained, TokenizersBackend):
+            raise StartupError(f"The tokenizer in {folder} has no tokenizer.json. Name another with --tokenizer.")
+        return cls(pretrained)
+
+    # Only the batch calls release the GIL, which the event loop needs during a long text.
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, tokens: list[int]) -> str:
+        """Special tokens are spelled out, and unknown ids decode to nothing."""
+        return str(self.backend.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a known token adds to a text, which may be part of a character."""
+        # Some decoders drop the space at the start of a text, so the token is decoded after a letter.
+        text: str = self.backend.decode([*self._letter, token], skip_special_tokens=False)[self._letter_length :]
+        if INCOMPLETE in text:
+            spelling = self.backend.id_to_token(token) or ""
+            if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+                return bytes.fromhex(byte[1])
+            if all(character in _BYTE_OF for character in spelling):
+                return bytes(_BYTE_OF[character] for character in spelling)
+        return text.encode()
+
+    def render(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
+        """The prompt that asks for the assistant's next message."""
+        if not self._pretrained.chat_template:
+            raise ApiError("This model's tokenizer has no chat template. Use /v1/completions.", "messages")
+        # These would reach transformers instead of the template, and one of them replaces the template.
+        if options := sorted(self._template_options.intersection(variables)):
+            raise ApiError(f"`chat_template_kwargs` may not set `{options[0]}`.", "chat_template_kwargs")
+        try:
+            prompt = self._pretrained.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, **variables
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise ApiError(f"The chat template refused the request: {error!s:.500}", "messages") from None
+        return str(prompt)

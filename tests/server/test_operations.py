@@ -1,0 +1,157 @@
+"""What an operator sees: health, hang-ups, timings, logs and metrics."""
+
+import logging
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from pronk_engine import Logprobs
+from tests.server.client import CHAT, COMPLETIONS, HELLO, eventually
+from tests.server.scripted import scripted
+
+PARTS = {
+    "tokenize_ms": "pronk:request_tokenize_time_seconds",
+    "queue_ms": "vllm:request_queue_time_seconds",
+    "prefill_ms": "vllm:request_prefill_time_seconds",
+    "deliver_ms": "pronk:request_deliver_time_seconds",
+}
+
+
+def test_everything_is_503_until_the_model_is_loaded(client):
+    for response in (client.http.get("/health"), client.http.post(CHAT, json={"messages": HELLO})):
+        assert (response.status_code, response.json()["error"]["code"]) == (503, "starting")
+        assert response.headers["retry-after"]
+
+
+def test_the_small_routes(client, engine):
+    (model,) = client.sdk.models.list()
+    tokenized = client.http.post("/tokenize", json={"prompt": "Hi there, friend"}).json()
+
+    assert client.http.get("/health").status_code == 200
+    assert (model.id, model.object, model.owned_by, model.max_model_len) == ("scripted", "model", "pronk", 8192)
+    assert tokenized == {"tokens": engine.script, "count": 4, "max_model_len": 8192}
+    assert client.http.post("/detokenize", json={"tokens": engine.script}).json() == {"prompt": "Hi there, friend"}
+
+
+def test_an_engine_failure_reaches_open_requests_and_health(client, engine):
+    engine.hold_after = 1
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(client.http.post, CHAT, json={"messages": HELLO})
+        stream = client.chat(stream=True)
+        assert [next(stream).choices[0].delta.content for _ in range(2)] == ["", "Hi"]
+        assert eventually(lambda: engine.stats.running == 2)
+
+        engine.fail("Rank 1 died.")
+
+        with pytest.raises(openai.APIError, match="Rank 1 died"):
+            next(stream)
+        assert (whole.result().status_code, whole.result().json()["error"]["type"]) == (503, "server_error")
+    assert client.http.get("/health").status_code == 503
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("tokens_sent", [0, 2])
+def test_hanging_up_aborts_running_and_queued_requests(client, engine, caplog, stream, tokens_sent):
+    caplog.set_level(logging.INFO, "pronk_server")
+    engine.hold_after = tokens_sent
+    connections = [client.begin(CHAT, messages=HELLO, stream=stream, n=2) for _ in range(3)]
+    assert eventually(lambda: client.load() == (4, 2, 0.2))
+
+    for connection in connections:
+        connection.close()
+
+    assert eventually(lambda: client.load() == (0, 0, 0))
+    assert eventually(lambda: caplog.text.count(" aborted: ") == 3)
+    assert {record.levelno for record in caplog.records} == {logging.INFO}
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, "/tokenize"])
+def test_health_answers_while_a_prompt_is_tokenized(client, engine, tokenizer, monkeypatch, route):
+    begun, answered = threading.Event(), threading.Event()
+
+    def slow_encode(text, add_special_tokens):
+        begun.set()
+        assert answered.wait(60)
+        return [5]
+
+    monkeypatch.setattr(tokenizer, "encode", slow_encode)
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(client.http.post, route, json={"prompt": "a"})
+        assert begun.wait(60)
+        assert client.http.get("/health").status_code == 200
+        answered.set()
+        assert slow.result().status_code == 200
+
+
+def test_the_parts_of_the_ttft_sum_to_it_in_replies_and_histograms(client, engine):
+    *chunks, finishing, usage = client.chunks(CHAT, messages=HELLO, stream_options={"include_usage": True})
+    both = finishing["timings"], client.complete().timings
+
+    assert not any("timings" in chunk for chunk in (*chunks, usage))
+    for timings in both:
+        assert timings.keys() == {"ttft_ms", *PARTS}
+        assert min(timings.values()) >= 0
+        assert sum(timings[part] for part in PARTS) == pytest.approx(timings["ttft_ms"])
+    for part, name in (PARTS | {"ttft_ms": "vllm:time_to_first_token_seconds"}).items():
+        assert client.metric(f"{name}_sum") == pytest.approx(sum(timings[part] for timings in both) / 1e3)
+
+
+def test_modelled_link_time_stands_apart(app, client):
+    with scripted(app, None, simulated=True):
+        timings = client.complete([5]).timings
+
+    assert timings["modelled_link_ms"] == 250
+    assert sum(timings[part] for part in PARTS) == pytest.approx(timings["ttft_ms"])
+
+
+def test_a_request_logs_one_line_with_its_id_and_without_its_prompt(client, engine, caplog):
+    caplog.set_level(logging.INFO, "pronk_server")
+
+    response = client.http.post(COMPLETIONS, json={"prompt": "a secret"}, headers={"X-Request-Id": "%s [b]7"})
+
+    (line,) = caplog.messages
+    assert response.headers["x-request-id"] == "%s [b]7"
+    assert line.startswith("Request '%s [b]7' finished: prompt_tokens=2 ")
+    assert all(f"{name}={value:.1f}" in line for name, value in response.json()["timings"].items())
+    assert "secret" not in line
+
+
+def test_a_missing_or_unprintable_request_id_is_replaced(client, engine):
+    headers = {}, {}, {"X-Request-Id": b"\xe9t\xe9"}, {"X-Request-Id": "x" * 257}
+
+    ids = {client.http.get("/health", headers=each).headers["x-request-id"] for each in headers}
+
+    assert [len(each) for each in ids] == [32] * 4
+
+
+def test_the_metrics_have_vllms_names_and_labels(client, engine):
+    client.complete([5, 6, 7], n=2)
+    client.complete([5], max_tokens=2)
+
+    expected = {
+        "prompt_tokens_total": 4,
+        "generation_tokens_total": 12,
+        "inter_token_latency_seconds_count": 9,
+        "time_to_first_token_seconds_count": 2,
+        "e2e_request_latency_seconds_count": 2,
+        "request_decode_time_seconds_count": 2,
+        "num_preemptions_total": 3,
+        "prefix_cache_queries_total": 40,
+        "prefix_cache_hits_total": 16,
+        "kv_cache_usage_perc": 0,
+        "gpu_cache_usage_perc": 0,
+    }
+    assert {name: client.metric(f"vllm:{name}") for name in expected} == expected
+    assert client.metric("vllm:request_success_total", finished_reason="stop") == 2
+    assert client.metric("vllm:request_success_total", finished_reason="length") == 1
+    assert client.metric("vllm:cache_config_info", block_size="16", num_gpu_blocks="100") == 1
+    assert {(each.labels["model_name"], each.labels["engine"]) for each in client.samples()} == {("scripted", "0")}
+
+
+def test_a_token_that_cannot_be_sampled_has_a_logprob_that_json_can_hold(client, engine, monkeypatch):
+    monkeypatch.setattr("tests.server.scripted.score", lambda token, rivals: Logprobs(-math.inf, []))
+
+    assert client.complete(logprobs=0, max_tokens=1).choices[0].logprobs.token_logprobs == [-9999]
