@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from pronk_engine import MAX_LOGPROBS
 from pronk_server.errors import ApiError
 
+MAX_BRACKETS = 2**20
 MAX_N = 128
 MAX_CHOICES = 2048  # prompts times `n`
 MAX_STOPS = 256
@@ -111,6 +112,9 @@ B = TypeVar("B", bound=Body)
 
 
 def parse(raw: bytes, kind: type[B]) -> B:
+    # Decoding holds the GIL, and millions of tiny lists would take it seconds.
+    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
+        raise ApiError(f"The body has more opening brackets than the limit of {MAX_BRACKETS}.")
     try:
         return msgspec.json.decode(raw, type=kind)
     except msgspec.ValidationError as error:

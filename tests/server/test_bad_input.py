@@ -118,8 +118,9 @@ def test_a_bad_request_names_its_cause_and_runs_no_part(client, engine, route, b
         (b'{"prompt": "\xff"}', "UTF-8"),
         (b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}", "seed"),
         (b'{"prompt": "a", "metadata": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested"),
+        (b'{"prompt": [' + b"[]," * 2**20 + b"[]]}", "brackets"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_malformed_body_is_a_400(client, engine, raw, cause):
     assert cause in error_of(client.http.post(COMPLETIONS, content=raw))["message"]

@@ -1,0 +1,245 @@
+"""`pronk serve` as users run it, on the CPU, with real weights."""
+
+import functools
+import json
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pronk_engine.hub import fetch_metadata
+from tests.server.client import CHAT, COMPLETIONS, HELLO, SMOLLM2, Client, eventually
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PRONK = str(Path(sys.executable).with_name("pronk"))
+CONVERSATIONS = [
+    [{"role": "user", "content": "What is the capital of France?"}],
+    [
+        {"role": "system", "content": "Answer briefly."},
+        {"role": "user", "content": "Name a colour."},
+        {"role": "assistant", "content": "Green."},
+        {"role": "user", "content": "Why is grass that colour?"},
+    ],
+]
+REPLY_TOKENS = 12
+
+
+class Server(Client):
+    def __init__(self, url, model, process, log):
+        super().__init__(url, model)
+        self.process = process
+        self.log = log
+
+    def wait_until_ready(self):
+        assert eventually(lambda: self.process.poll() is not None or "Ready in" in self.log.read_text(), seconds=500)
+        assert self.process.poll() is None, self.log.read_text()
+        return self
+
+
+@contextmanager
+def pronk_serve(folder, model, *flags):
+    """Yields as soon as the server listens."""
+    log = folder / "log"
+    command = [PRONK, "serve", str(model), "--device", "cpu", "--port", "0", *flags]
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        try:
+            assert eventually(lambda: "/health" in log.read_text()), log.read_text()
+            url = re.search(r"http://127\.0\.0\.1:\d+", log.read_text())[0]
+            with Server(url, str(model), process, log) as server:
+                yield server
+        finally:
+            process.terminate()
+
+
+@functools.cache
+def transformers_replies(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    replies = []
+    for messages in CONVERSATIONS:
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        tokens = model.generate(**prompt, max_new_tokens=REPLY_TOKENS, do_sample=False)
+        replies.append(tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True))
+    return replies
+
+
+def greedy_replies(server):
+    def ask(messages):
+        return server.chat(messages, temperature=0, max_tokens=REPLY_TOKENS).choices[0].message.content
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(ask, CONVERSATIONS))
+
+
+def all_ended(processes):
+    return not psutil.wait_procs(processes, timeout=30)[1]
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    """SmolLM2's config, shrunk, for dummy weights. It has no tokenizer."""
+    folder = tmp_path_factory.mktemp("tiny")
+    config = json.loads((fetch_metadata(SMOLLM2) / "config.json").read_text())
+    sizes = {"num_hidden_layers": 1, "hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+    (folder / "config.json").write_text(
+        json.dumps(config | sizes | {"vocab_size": 100_000, "tie_word_embeddings": False})
+    )
+    return folder
+
+
+class TestSmolLM2:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def server(tmp_path_factory):
+        with pronk_serve(tmp_path_factory.mktemp("smollm2"), SMOLLM2, "--max-num-seqs", "4") as server:
+            yield server.wait_until_ready()
+
+    def test_greedy_text_equals_transformers_streamed_or_not(self, server):
+        expected = transformers_replies(SMOLLM2)
+        stream = server.chat(CONVERSATIONS[1], temperature=0, max_tokens=REPLY_TOKENS, stream=True)
+
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == expected[1]
+        assert greedy_replies(server) == expected
+        assert "Paris" in expected[0]
+
+    @pytest.mark.parametrize("max_tokens", [0, 1])
+    def test_echoed_logprobs_equal_transformers(self, server, encode, max_tokens):
+        prompts = [encode("The springbok leaps into the air. " * 40), encode("One, two"), encode("One")]
+        model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+
+        reply = server.complete(prompts, echo=True, logprobs=1, max_tokens=max_tokens, temperature=0)
+
+        for prompt, choice in zip(prompts, reply.choices, strict=True):
+            with torch.no_grad():
+                logprobs = model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+            tokens = prompt[1:] + [logprobs[-1].argmax().item()] * max_tokens
+            expected = [logprobs[position, token].item() for position, token in enumerate(tokens)]
+            likeliest = logprobs.amax(-1)[: len(tokens)].tolist()
+            assert choice.logprobs.token_logprobs[0] is None
+            assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-3)
+            assert [max(top.values()) for top in choice.logprobs.top_logprobs[1:]] == pytest.approx(likeliest, abs=1e-3)
+
+    def test_a_seed_repeats_its_samples_and_they_differ(self, server):
+        first, second = (
+            [choice.text for choice in server.complete("Once upon a time", seed=7, n=3, max_tokens=8).choices]
+            for _ in range(2)
+        )
+
+        assert first == second
+        assert len(set(first)) > 1
+
+    def test_a_repeated_prompt_is_cached_and_timed(self, server):
+        first, second = (server.complete(list(range(100, 400)), max_tokens=1) for _ in range(2))
+
+        assert first.usage.prompt_tokens_details.cached_tokens == 0
+        assert 0 < second.usage.prompt_tokens_details.cached_tokens < 300
+        ttft = first.timings.pop("ttft_ms")
+        assert min(first.timings.values()) > 0
+        assert sum(first.timings.values()) == pytest.approx(ttft)
+
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_hang_ups_bring_the_gauges_to_zero(self, server, stream):
+        connections = [server.begin(CHAT, messages=HELLO, ignore_eos=True, stream=stream) for _ in range(6)]
+        assert eventually(lambda: server.load()[:2] == (4, 2))
+
+        for connection in connections:
+            connection.close()
+
+        assert eventually(lambda: server.load() == (0, 0, 0), seconds=30)
+
+
+@pytest.mark.parametrize(("model", "ranks"), [(SMOLLM2, 3), (GRANITE, 1), (GRANITE, 2)])
+def test_greedy_text_equals_transformers(tmp_path, model, ranks):
+    expected = transformers_replies(model)
+
+    with pronk_serve(tmp_path, model, "--dtype", "float32", "-tp", str(ranks), "--max-model-len", "512") as server:
+        assert greedy_replies(server.wait_until_ready()) == expected
+
+
+def test_a_simulated_rank_starts_serves_token_ids_and_stops_cleanly(tmp_path, tiny_model):
+    flags = "--load-format dummy --simulate-tp 2 --served-model-name tiny --num-gpu-blocks-override 9"
+    with pronk_serve(tmp_path, tiny_model, *flags.split(), "--max-model-len", "64") as server:
+        assert server.http.get("/health").status_code == 503
+        server.wait_until_ready()
+        chunks = server.chunks(COMPLETIONS, model="tiny", prompt=[5, 6], ignore_eos=True, return_token_ids=True)
+
+        assert [len(chunk["choices"][0]["token_ids"]) for chunk in chunks] == [1] * 16
+        assert chunks[-1]["timings"]["modelled_link_ms"] > 0
+        assert server.metric("vllm:cache_config_info", model_name="tiny", num_gpu_blocks="9") == 1
+        children = psutil.Process(server.process.pid).children()
+
+    assert server.process.returncode == 0
+    assert all_ended(children)
+    assert "Traceback" not in server.log.read_text()
+
+
+def test_a_borrowed_tokenizer_serves_chat_until_the_engine_dies(tmp_path, tiny_model):
+    with pronk_serve(tmp_path, tiny_model, "--load-format", "dummy", "--tokenizer", SMOLLM2) as server:
+        server.wait_until_ready()
+        unknown = server.chat(max_tokens=3, logit_bias={"99999": 100})
+        assert (unknown.choices[0].message.content, unknown.usage.completion_tokens) == ("", 3)
+
+        children = psutil.Process(server.process.pid).children()
+        with server.http.stream("POST", CHAT, json={"messages": HELLO, "ignore_eos": True, "stream": True}) as response:
+            lines = filter(None, response.iter_lines())
+            next(lines)
+            children[-1].kill()
+            *_, last = lines
+
+        assert json.loads(last.removeprefix("data: "))["error"]["code"] == "engine_failed"
+        assert server.process.wait(60) == 1
+        assert all_ended(children)
+        assert server.log.read_text().splitlines()[-1].startswith("error: The engine failed: ")
+
+
+def failure_of(model, *flags):
+    command = [sys.executable, "-m", "pronk_server", "serve", str(model), "--device", "cpu", "--port", "0", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    *progress, message = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (1, ""), result.stderr
+    assert all(" INFO " in line for line in progress), result.stderr
+    assert message.startswith("error: ")
+    return message
+
+
+def test_a_port_in_use_is_reported_before_the_model_is_looked_at(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+
+        assert f"127.0.0.1:{port}: Address already in use" in failure_of(tmp_path / "absent", "--port", port)
+
+
+def test_an_unknown_architecture_is_one_message(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}))
+
+    assert "gpt2" in failure_of(tmp_path, "--load-format", "dummy").lower()
+
+
+def test_a_rank_count_that_does_not_divide_is_one_message():
+    assert re.search(r"\b9\b.*\b2\b|\b2\b.*\b9\b", failure_of(SMOLLM2, "-tp", "2"))
+
+
+def test_a_missing_or_broken_tokenizer_is_one_message(tmp_path, tiny_model):
+    assert "has no tokenizer.json" in failure_of(SMOLLM2, "--tokenizer", str(tiny_model))
+
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    (tmp_path / "tokenizer.json").write_text('{"version": ')
+    assert "Cannot load the tokenizer" in failure_of(tmp_path, "--load-format", "dummy")
+
+
+def test_help_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "pronk_server", "serve", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "fastapi"}
