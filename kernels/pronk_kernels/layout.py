@@ -58,7 +58,7 @@ def pack(spans: Sequence[Span], page_table: NDArray[np.int32], page_size: int, s
     positions = np.arange(total) + np.repeat(starts - (ends - counts), counts)
     rows = page_table[token_slots, positions // page_size] * page_size + positions % page_size
     tile_counts = np.array([len(span.tiles) for span in spans], np.int32)
-    arrays = (
+    arrays: tuple[NDArray[np.integer], ...] = (
         positions,
         rows,
         token_slots,

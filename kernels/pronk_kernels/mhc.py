@@ -56,7 +56,7 @@ def hyper_connect(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -
     splits = triton.cdiv(hidden, span)
     partial = mix.new_empty(tokens, splits, 32)
     _write_back[(splits, triton.cdiv(tokens, rows))](
-        streams, y, mix, projection, partial, tokens, hidden, rows, span, 64, num_stages=2
+        streams, y, mix, projection, partial, tokens, hidden, rows, span, 64, num_warps=rows // 4, num_stages=2
     )
     out = torch.empty_like(y)
     blocks = triton.next_power_of_2(hidden), triton.next_power_of_2(splits)
@@ -83,30 +83,36 @@ def _write_back(
     split = tl.program_id(0)
     token = (tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     live = token < tokens
-    lane = tl.arange(0, 32)[None, :]
     mix += tl.minimum(token, tokens - 1) * 20
-    projected = tl.zeros((ROWS, 32), tl.float32)
+    shares = [_four(mix + 4 * source) for source in (0, 1, 2, 3, 4)]
+    # Transposed, with the 24 projections padded to the 64 rows that wgmma takes on its left.
+    lane = tl.arange(0, 64)[:, None]
+    projected = tl.zeros((64, ROWS), tl.float32)
     squares = tl.zeros((ROWS, STEP), tl.float32)
     for step in range(SPAN // STEP):
         column = split * SPAN + step * STEP + tl.arange(0, STEP)
         inside = live & (column < HIDDEN)
         place = streams + token * 4 * HIDDEN + column
         update = tl.load(y + token * HIDDEN + column, inside, 0.0).to(tl.float32)
-        x0 = tl.load(place, inside, 0.0).to(tl.float32)
-        x1 = tl.load(place + HIDDEN, inside, 0.0).to(tl.float32)
-        x2 = tl.load(place + 2 * HIDDEN, inside, 0.0).to(tl.float32)
-        x3 = tl.load(place + 3 * HIDDEN, inside, 0.0).to(tl.float32)
+        old = [tl.load(place + i * HIDDEN, inside, 0.0).to(tl.float32) for i in (0, 1, 2, 3)]
+        wanted = (lane < 24) & (column < HIDDEN)
+        weights = [tl.load(projection + (lane * 4 + i) * HIDDEN + column, wanted, 0.0) for i in (0, 1, 2, 3)]
         for j in tl.static_range(4):
-            new = tl.load(mix + j) * update + tl.load(mix + 4 + j) * x0 + tl.load(mix + 8 + j) * x1
-            new += tl.load(mix + 12 + j) * x2 + tl.load(mix + 16 + j) * x3
+            new = shares[0][j] * update
+            for i in tl.static_range(4):
+                new += shares[1 + i][j] * old[i]
             squares += new * new
             narrow = new.to(streams.dtype.element_ty)
             tl.store(place + j * HIDDEN, narrow, inside)
-            wanted = (lane < 24) & (column[:, None] < HIDDEN)
-            weight = tl.load(projection + (lane * 4 + j) * HIDDEN + column[:, None], wanted, 0.0)
-            projected = tl.dot(narrow, weight, projected)
-    result = tl.where(lane == 24, tl.sum(squares, 1)[:, None], projected)
-    tl.store(partial + (token * tl.num_programs(0) + split) * 32 + lane, result, live)
+            projected = tl.dot(weights[j], narrow.T, projected)
+    partial += (token * tl.num_programs(0) + split) * 32
+    tl.store(partial + lane.T, projected.T, live & (lane.T < 24))
+    tl.store(partial + 24, tl.sum(squares, 1)[:, None], live)
+
+
+@jit()
+def _four(first: tl.tensor) -> tuple[tl.tensor, ...]:
+    return tl.load(first), tl.load(first + 1), tl.load(first + 2), tl.load(first + 3)
 
 
 @jit()

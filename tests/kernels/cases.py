@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from pronk_kernels.gemm.fp8 import Matrix
 from pronk_kernels.layout import Layout, Shape, pack
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -37,3 +38,10 @@ def make_layout(spans, page_size=128, padding=3):
     packed = torch.from_numpy(pack(spans, table, page_size, shape)).to(DEVICE)
     longest = max(span.start + span.count for span in spans)
     return Layout.view(packed, shape, torch.from_numpy(table).to(DEVICE), page_size, longest), sum(needs) + 1
+
+
+def fp8_weight(*shape):
+    """An FP8 matrix, or a stack of them, whose scales differ enough that a wrong one shows."""
+    *stack, n, k = shape
+    scales = (torch.rand(*stack, n // 128, k // 128, device=DEVICE) + 0.25) / (32 * k**0.5)
+    return Matrix(torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).mul_(32).to(torch.float8_e4m3fn), scales)

@@ -29,7 +29,7 @@ def install(patch):
     stock_dot, stock_binary, stock_tensor = Builder.create_dot, Builder.binary_op, interpreter._patch_lang_tensor
 
     def dot(builder, a, b, *rest):
-        if a.dtype.scalar != tl.float32:
+        if a.dtype.scalar == tl.bfloat16:
             a, b = builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32)
         return stock_dot(builder, a, b, *rest)
 

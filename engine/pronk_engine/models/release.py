@@ -56,7 +56,7 @@ class Release:
             raise StartupError(f"The model's config.json is not valid: {' '.join(str(error).split())}") from error
         stops = [generation.get("eos_token_id"), config.eos_token_id]
         ids = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])}
-        eos = tuple(sorted(token for token in ids if token in range(config.vocab_size)))
+        eos = tuple(sorted(token for token in ids if isinstance(token, int) and 0 <= token < config.vocab_size))
         return cls(ARCHITECTURES[name], config, bool(scheme), eos)
 
 

@@ -82,8 +82,7 @@ def keep_tail(
 
 
 @jit()
-def log2_decay(forget: tl.tensor, bias: tl.tensor, log_rate: tl.tensor, lower_bound: tl.tensor) -> tl.tensor:
-    rate = tl.exp(tl.load(log_rate))
+def log2_decay(forget: tl.tensor, bias: tl.tensor, rate: tl.tensor, lower_bound: tl.tensor) -> tl.tensor:
     return lower_bound * 1.4426950408889634 * tl.sigmoid(rate * (forget.to(tl.float32) + tl.load(bias)))
 
 

@@ -79,7 +79,7 @@ def _step(
     k = convolve(qkv, qkv_stride, tail, conv, start, start, live, True, WIDTH + channel, 3 * WIDTH, TAPS)
     v = convolve(qkv, qkv_stride, tail, conv, start, start, live, True, 2 * WIDTH + channel, 3 * WIDTH, TAPS)
     raw = tl.load(forget + token * forget_stride + channel)
-    decay = tl.exp2(log2_decay(raw, forget_bias + channel, log_rate + head, lower_bound))
+    decay = tl.exp2(log2_decay(raw, forget_bias + channel, tl.exp(tl.load(log_rate + head)), lower_bound))
     strength = tl.sigmoid(tl.load(beta + token * beta_stride + head).to(tl.float32))
     raw_gate, norm_weight = tl.load(gate + token * gate_stride + channel), tl.load(norm + lane)
 

@@ -1,0 +1,144 @@
+"""In bf16 and FP8, our error against float32 is at most 1.5 times that of transformers in the same precision.
+
+Rounding flips near-ties among experts and pools, and a flip dwarfs every other error. So all three runs take the
+float32 run's choices, and our own choices are checked apart.
+"""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from pronk_engine import SamplingParams
+from pronk_engine.layers import mlp
+from pronk_engine.models import glm
+from pronk_engine.step import Admission, Chunk, Step
+from pronk_kernels.attention.indexer import select_pools
+from pronk_kernels.gemm.fp8 import dequantize, quantize
+from pronk_kernels.moe.routing import route
+from tests import releases
+from tests.engine.checkpoints import (
+    GLM_FP8,
+    load_reference,
+    random_tokens,
+    reference_logprobs,
+    tiny_glm,
+    write_checkpoint,
+    write_fp8_twin,
+)
+from tests.engine.in_process import make_runner
+from tests.kernels.cases import real
+
+DECODED = 200
+WIDE_GLM = releases.glm(
+    fp8=False, num_hidden_layers=5, n_routed_experts=32, vocab_size=16384, pad_token_id=0, eos_token_id=[1]
+)
+
+
+class Choices(TorchFunctionMode):
+    """Records transformers' top-k choices, or replays them. Quantises the inputs of the `fp8` weights' products."""
+
+    def __init__(self, replay=None, fp8=()):
+        super().__init__()
+        self.made, self.replay = [], replay and iter(replay)
+        self.fp8 = {weight.untyped_storage().data_ptr() for weight in fp8}
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is F.linear and args[1].untyped_storage().data_ptr() in self.fp8:
+            rounded = dequantize(quantize.reference(args[0].flatten(0, -2)), block_rows=1)
+            args = (rounded.view_as(args[0]).bfloat16(), *args[1:])
+        result = function(*args, **kwargs or {})
+        if function in (torch.topk, torch.Tensor.topk):
+            indices = next(self.replay) if self.replay else result.indices
+            self.made.append(indices)
+            return torch.return_types.topk((args[0].gather(-1, indices), indices))
+        return result
+
+
+class Forced:
+    """Stands in for our routing and selection, for one sequence on pages 1, 2, 3..."""
+
+    def __init__(self, choices, config):
+        top_k, budget = getattr(config, "num_experts_per_tok", 0), getattr(config, "index_topk", 0) // 4
+        self.experts = [c for c in choices if c.ndim == 2 and c.shape[1] == top_k]
+        self.pools = [c[0] for c in choices if c.ndim == 3 and c.shape[2] == budget]
+        self.agreement = []
+
+    def begin(self, start, count):
+        self.start, self.count = start, count
+        self.layers = [(c[start : start + count] for c in kind) for kind in (self.experts, self.pools)]
+
+    def route(self, logits, router, live):
+        chosen = next(self.layers[0])
+        self.agree(route(logits, router, live).experts, chosen)
+        masked = torch.full_like(logits, -torch.inf).scatter(1, chosen, logits.gather(1, chosen))
+        return route(masked, router._replace(bias=None if router.bias is None else router.bias * 0), live)
+
+    def select_pools(self, q, weights, cache, budget, layout):
+        ours = select_pools(q, weights, cache, budget, layout)
+        chosen = next(self.layers[1]).sort().values + cache.shape[1]
+        dropping = (layout.positions[: self.count] + 1) // 4 > budget
+        if dropping.any():
+            self.agree(ours[: self.count][dropping], chosen[dropping])
+            ours[: self.count, :budget][dropping] = chosen[dropping].int()
+        return ours
+
+    def agree(self, ours, theirs):
+        self.agreement.append((ours[: len(theirs), :, None] == theirs[:, None]).any(1).float().mean(1))
+
+
+def our_logprobs(runner, tokens, forced):
+    """Two ragged chunks, and then one token at a time."""
+    prefilled = len(tokens) - 1 - DECODED
+    admissions = [Admission(1, SamplingParams(seed=0, prompt_logprobs=0), len(tokens), [], 0)]
+    pages = list(range(1, 2 + (len(tokens) - 1) // runner.capacity.page_size))
+    start, scores = 0, []
+    for count in [prefilled // 3, prefilled - prefilled // 3] + [1] * DECODED:
+        forced.begin(start, count)
+        known, following = tokens[start : start + count], tokens[start + 1 : start + count + 1]
+        result = runner.launch(Step(admissions, [Chunk(1, start, count, known, pages, False, following)]))()
+        scores += [entry.logprob for entry in result.scores[0]]
+        admissions, pages, start = [], [], start + count
+    return torch.tensor(scores)
+
+
+@pytest.mark.parametrize(
+    ("raw", "fp8", "device", "length"),
+    [
+        pytest.param(tiny_glm(), False, "cpu", 400, id="tiny-glm"),
+        real(WIDE_GLM, False, "cuda", 3000),
+        real(WIDE_GLM, True, "cuda", 3000),
+        real(releases.SMOLLM2, False, "cuda", 1500),
+        real(releases.GRANITE, False, "cuda", 1500),
+    ],
+)
+def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
+    folder = plain = write_checkpoint(tmp_path / "plain", raw, device)
+    if fp8:
+        folder = write_fp8_twin(plain, tmp_path / "fp8")
+    tokens = random_tokens(length)
+    model = load_reference(plain, torch.float32, device)
+    with Choices() as choices:
+        exact = reference_logprobs(model, tokens)
+    model = load_reference(plain, torch.bfloat16, device)
+    with Choices(choices.made, [w for name, w in model.named_parameters() if fp8 and re.search(GLM_FP8, name)]):
+        theirs = reference_logprobs(model, tokens)
+    forced = Forced(choices.made, model.config.get_text_config())
+    del model
+    limits = {"max_num_seqs": 1, "max_model_len": length, "num_gpu_blocks_override": 64}
+    runner = make_runner(folder, device=device, dtype="bfloat16", enforce_eager=True, **limits)
+    monkeypatch.setattr(mlp, "route", forced.route)
+    monkeypatch.setattr(glm, "select_pools", forced.select_pools)
+
+    ours = our_logprobs(runner, tokens, forced)
+
+    for name, part in ("prefill", slice(-DECODED)), ("decode", slice(-DECODED, None)):
+        our_error, their_error = ((x - exact)[part].square().mean().sqrt().item() for x in (ours, theirs))
+        print(f"{raw['model_type']} {fp8=} {name}: ours {our_error:.4f}, transformers {their_error:.4f}")
+        assert our_error <= 1.5 * their_error
+    if forced.experts:
+        agreement = torch.cat(forced.agreement).mean().item()
+        print(f"{raw['model_type']} {fp8=}: {agreement:.1%} of our own choices are float32's")
+        assert agreement > 0.9

@@ -1,0 +1,80 @@
+import json
+
+import pytest
+import torch
+import triton
+
+from pronk_engine import Engine, EngineConfig, SamplingParams
+from tests import releases
+from tests.engine.checkpoints import random_tokens, tiny_glm, write_checkpoint, write_fp8_twin
+from tests.engine.in_process import InProcess
+
+pytestmark = pytest.mark.gpu
+
+DUMMIES = {"glm": (releases.glm(num_hidden_layers=4), 4), "granite": (releases.GRANITE | {"num_hidden_layers": 2}, 1)}
+SMALL_GLM = tiny_glm(hidden=512, heads=8, linear_dim=128, width=256, dim=128, max_position_embeddings=1024)
+
+
+def typical_gap(a, b):
+    """The median, since the few tokens whose experts or pools flip on a rounding error differ by far more."""
+    return (torch.tensor(a) - torch.tensor(b)).abs().median().item()
+
+
+@pytest.mark.parametrize("name", DUMMIES)
+def test_graphs_change_nothing_and_nothing_compiles_after_start(name, tmp_path, monkeypatch):
+    raw, ranks = DUMMIES[name]
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    options = {"load_format": "dummy", "simulate_tp": ranks, "max_num_seqs": 40, "num_gpu_blocks_override": 2000}
+    batches = [[1], [2, 17], [300, 2, 65, 1000], [2500], [5001, 3], [20_000], range(1, 40), range(200, 650, 10)]
+
+    def run(eager):
+        engine, compiled = InProcess(tmp_path, device="cuda", enforce_eager=eager, **options), []
+        assert bool(engine.runner.forward.graphs) != eager
+        with monkeypatch.context() as patch:
+            patch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["repr"]))
+            replies = [
+                reply
+                for lengths in batches * 2  # the second time, from the prefix cache
+                for reply in engine.generate([random_tokens(n, seed=n) for n in lengths], 12, top_p=0.9)
+            ]
+        assert compiled == []
+        assert any(reply.cached_tokens for reply in replies)
+        return [(reply.tokens, reply.logprobs) for reply in replies]
+
+    assert run(eager=False) == run(eager=True)
+
+
+def test_batches_prefix_hits_and_preemption_agree_with_the_cpu(tmp_path):
+    folder = write_checkpoint(tmp_path, SMALL_GLM)
+    gpu = InProcess(folder, device="cuda", max_num_batched_tokens=200, max_num_seqs=4, num_gpu_blocks_override=8)
+    shared = random_tokens(130)
+    prompts = [shared + random_tokens(length, seed=length) for length in (1, 60, 120)]
+
+    replies = gpu.generate(prompts, 300) + gpu.generate(prompts[:1], 40)
+
+    assert gpu.scheduler.stats.preemptions > 0
+    assert replies[-1].cached_tokens == 128
+    for reply in replies:
+        [exact] = InProcess(folder).generate([reply.tokens], 1, prompt_logprobs=0)
+        gap = typical_gap(reply.logprobs, exact.logprobs[-1 - len(reply.logprobs) : -1])
+        print(f"GPU against CPU: {gap:.4f}")
+        assert gap < 0.1  # unrelated states give about 1
+
+
+def test_two_nccl_ranks_on_one_card_agree_with_one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRONK_SHARE_GPU", "1")
+    folder = write_fp8_twin(write_checkpoint(tmp_path / "plain", SMALL_GLM), tmp_path / "fp8")
+    limits = {"max_num_batched_tokens": 32, "max_num_seqs": 1, "num_gpu_blocks_override": 8}
+
+    def run(ranks, prompt):
+        with Engine(EngineConfig(str(folder), device="cuda", tensor_parallel_size=ranks, **limits)) as engine:
+            sampling = SamplingParams(max_tokens=30, ignore_eos=True, logprobs=0, prompt_logprobs=0, seed=0)
+            [reply] = engine.generate([prompt], sampling)
+        return prompt + reply.tokens, [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
+
+    tokens, two = run(2, random_tokens(150))
+    _, one = run(1, tokens)
+
+    gaps = typical_gap(two[:149], one[:149]), typical_gap(two[149:], one[149:179])
+    print(f"two ranks against one: {gaps}")
+    assert max(gaps) < 0.15

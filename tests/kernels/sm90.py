@@ -1,0 +1,91 @@
+"""Compiles for Hopper, without a GPU, every kernel that a model launches. Prints a JSON line for each variant.
+
+Usage: python -m tests.kernels.sm90 MODEL. The model runs on the meta device, at its real widths.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from pronk_engine.cache import Cache
+from pronk_engine.config import EngineConfig
+from pronk_engine.models.release import Release
+from pronk_engine.parallel.group import Group
+from pronk_engine.runner.buckets import eager_shapes, graph_shapes
+from pronk_engine.runner.capacity import wanted_capacity
+from pronk_engine.runner.device import Device
+from pronk_engine.runner.sampler import Sampler
+from pronk_engine.weights.reader import Weights
+from pronk_engine.weights.source import Dummy
+from pronk_kernels.layout import Layout
+from pronk_kernels.logprobs import logprobs
+from tests import releases
+
+MODELS = {
+    "glm-tp4": (releases.glm(num_hidden_layers=4), 4),
+    "glm-tp8": (releases.glm(num_hidden_layers=4), 8),
+    "smollm2": (releases.SMOLLM2 | {"num_hidden_layers": 1}, 1),
+    "granite": (releases.GRANITE | {"num_hidden_layers": 1}, 1),
+}
+
+
+class NoDriver:
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead_of_launching():
+    """Returns the dict that compiled kernels will be collected in."""
+    compiled, launch = {}, triton.JITFunction.run
+
+    def run(function, *args, grid, warmup, **kwargs):
+        kernel = launch(function, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = (f"{function.module}.{kernel.name}", kernel)
+
+    triton.runtime.driver.set_active(NoDriver())
+    triton.JITFunction.run = run
+    return compiled
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"registers": registers, "stack": stack, "shared": kernel.metadata.shared}
+
+
+def run_model(raw, ranks):
+    meta, release = torch.device("meta"), Release.parse(raw, {})
+    capacity = wanted_capacity(EngineConfig(""), release, Device(torch.device("cuda"), torch.bfloat16, 0))
+    cache = Cache(capacity.page_size, torch.bfloat16, meta)
+    source = Dummy(release.architecture.FP8 if release.fp8 else None)
+    model = release.architecture(release.config, Weights(source, Group(0, ranks), meta, torch.bfloat16, True), cache)
+    cache.allocate(2, 2)
+    sampler = Sampler(2, capacity.vocab_size, meta)
+    table = torch.empty(2, capacity.max_model_len // capacity.page_size, dtype=torch.int32, device=meta)
+    for shape in graph_shapes(capacity) + eager_shapes(capacity):
+        packed = table.new_empty(shape.offsets[-1])
+        layout = Layout.view(packed, shape, table, capacity.page_size, capacity.max_model_len)
+        logits = model.vocabulary.logits(model(layout.positions, layout)[: shape.seqs])
+        logprobs(logits, sampler.sample(logits, layout.slots, layout.lengths), 5)
+
+
+if __name__ == "__main__":
+    kernels = compile_instead_of_launching()
+    run_model(*MODELS[sys.argv[1]])
+    for name, kernel in kernels.values():
+        print(json.dumps({"name": name, **resources(kernel)}))

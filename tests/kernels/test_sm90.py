@@ -1,0 +1,33 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pronk_kernels
+from tests.kernels.sm90 import MODELS
+
+SHARED_MEMORY = 227 * 1024  # the most that one block can have on Hopper
+
+
+def launched_kernels():
+    """The names of the kernels that the package's source launches."""
+    root = Path(pronk_kernels.__file__).parent
+    for path in root.rglob("*.py"):
+        module = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+        yield from (f"{module}.{name}" for name in re.findall(r"^ +(_\w+)\[", path.read_text(), re.MULTILINE))
+
+
+def test_every_kernel_compiles_for_hopper_at_real_shapes_without_spills(pytestconfig):
+    variants = []
+    for model in MODELS:
+        output = subprocess.check_output(
+            [sys.executable, "-m", "tests.kernels.sm90", model],
+            env=os.environ | {"TRITON_INTERPRET": "0"},
+            cwd=pytestconfig.rootpath,
+        )
+        variants += [{"model": model, **json.loads(line)} for line in output.splitlines()]
+
+    assert {variant["name"] for variant in variants} == set(launched_kernels())
+    assert [variant for variant in variants if variant["stack"] or variant["shared"] > SHARED_MEMORY] == []
