@@ -26,7 +26,7 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 picks a free one.")] = 8000,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.", show_default="MODEL")] = None,
     tokenizer: Annotated[str | None, Option(help="A hub id or a folder.", show_default="MODEL")] = None,
-    device: Annotated[Device, Option(help="auto is cuda if there is a GPU.")] = "auto",
+    device: Annotated[Device, Option(help="auto is cuda if there is a Hopper GPU.")] = "auto",
     dtype: Annotated[DType, Option(help="auto is bfloat16 on a GPU and float32 on a CPU.")] = "auto",
     load_format: Annotated[LoadFormat, Option(help="dummy draws random weights.")] = "auto",
     tensor_parallel_size: Annotated[

@@ -84,6 +84,17 @@ def all_ended(processes):
     return not psutil.wait_procs(processes, timeout=30)[1]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread_a_process():
+    """OpenMP's threads spin while they wait, which is many times slower when other work shares the cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="module")
 def tiny_model(tmp_path_factory):
     """SmolLM2's config, shrunk, for dummy weights. It has no tokenizer."""
