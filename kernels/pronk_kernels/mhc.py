@@ -52,11 +52,11 @@ def hyper_connect(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -
     tokens, hidden = y.shape
     projection, base, scale, norm, norm_eps, eps, rounds = boundary
     # Few tokens are split along the width too, or they would leave most SMs idle.
-    rows, span = (16, 64) if tokens <= 128 else (16, 256) if tokens <= 2048 else (32, 1024)
+    rows, span = (16, 64) if tokens <= 128 else (32, 256) if tokens <= 2048 else (32, 512)
     splits = triton.cdiv(hidden, span)
     partial = mix.new_empty(tokens, splits, 32)
     _write_back[(splits, triton.cdiv(tokens, rows))](
-        streams, y, mix, projection, partial, tokens, hidden, rows, span, 64, num_warps=rows // 4, num_stages=2
+        streams, y, mix, projection, partial, tokens, hidden, rows, span, 64, num_stages=1
     )
     out = torch.empty_like(y)
     blocks = triton.next_power_of_2(hidden), triton.next_power_of_2(splits)

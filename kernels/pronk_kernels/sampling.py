@@ -7,7 +7,7 @@ cumulative distribution it seldom changes its answer when rounding moves the log
 Top-p is by rejection. A token is in the nucleus if the tokens strictly above it weigh less than `top_p`. If the drawn
 one is not, then neither is any below it, so the next attempt draws among those above.
 
-Noise is Philox 4x64, keyed by the seed and counted by (lane, attempt, position), in the reference as in the kernel.
+Noise is Philox 4x32, keyed by the seed and counted by (lane, attempt, position), in the reference as in the kernel.
 """
 
 import itertools
@@ -102,10 +102,9 @@ def _draw_reference(
     columns = square.sum(0)
     nucleus = top_p * columns.sum()
     for attempt in itertools.count():
-        bits = np.random.Philox(key=seed, counter=[0, attempt, position, 0]).random_raw((side, 4))
-        clocks = -np.log(((bits[:, :2] >> 41).astype(np.float32) + 0.5) / 2**23)
-        column = (columns / clocks[:, 0]).argmax()
-        token = int((square[:, column] / clocks[: len(square), 1]).argmax() * side + column)
+        across, down = -np.log(((_philox(seed, side, attempt, position) >> 9).astype(np.float32) + 0.5) / 2**23)
+        column = (columns / across).argmax()
+        token = int((square[:, column] / down[: len(square)]).argmax() * side + column)
         if top_p >= 1:
             break
         live *= scores > scores[token]
@@ -113,6 +112,18 @@ def _draw_reference(
         if columns.sum() < nucleus or not columns.any():
             break
     return token
+
+
+def _philox(seed: int, lanes: int, attempt: int, position: int) -> NDArray[np.uint64]:
+    """The first two words of `tl.philox` for each lane. numpy has only the 64-bit variant."""
+    word = 2**32 - 1
+    c0 = np.arange(lanes, dtype=np.uint64)
+    c1, c2, c3 = (np.full_like(c0, count) for count in (attempt, position, 0))
+    for turn in range(10):
+        k0, k1 = (seed + turn * 0x9E3779B9) & word, ((seed >> 32) + turn * 0xBB67AE85) & word
+        a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = (b >> 32) ^ c1 ^ k0, b & word, (a >> 32) ^ c3 ^ k1, a & word
+    return np.stack([c0, c1])
 
 
 @op(reference=sample_reference)
@@ -294,7 +305,7 @@ def _column_weights(
 def _race(weights: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """An index, with probability in proportion to its weight."""
     # 23 bits and a half are exact in float32, so the uniform is never 0 or 1.
-    clocks = -tl.log(((bits >> 41).to(tl.float32) + 0.5) / 8388608)
+    clocks = -tl.log(((bits >> 9).to(tl.float32) + 0.5) / 8388608)
     return tl.argmax(weights / clocks, 0)
 
 
@@ -315,11 +326,10 @@ def _draw(
     lanes = tl.arange(0, SIDE)
     columns = _column_weights(scores, peak, slope, min_p, floor, WIDTH, SIDE, LINES)
     nucleus = top_p * tl.sum(columns)
-    zero = tl.zeros((SIDE,), tl.int64)
+    zero = tl.zeros((SIDE,), tl.int32)
     token, attempt, rejected = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.full((), 1, tl.int1)
     while rejected:
-        # numpy's Philox counts from 1.
-        across, down, _, _ = tl.philox(seed, zero + lanes + 1, zero + attempt, zero + position, zero)
+        across, down, _, _ = tl.philox(seed, lanes, zero + attempt, zero + position, zero)
         column = _race(columns, across)
         token = _race(_weights(scores, lanes * SIDE + column, peak, slope, min_p, floor, WIDTH), down) * SIDE + column
         attempt += 1

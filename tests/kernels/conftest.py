@@ -1,4 +1,5 @@
-import numpy as np
+import warnings
+
 import pytest
 import torch
 
@@ -9,5 +10,6 @@ from tests.kernels import interpreter
 def like_a_gpu(monkeypatch):
     torch.manual_seed(0)
     interpreter.install(monkeypatch)
-    with np.errstate(all="ignore"):  # masked lanes overflow, and padding is NaN on purpose
+    # The interpreter's numpy warns of masked lanes that overflow, and of padding that is NaN on purpose.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         yield

@@ -63,7 +63,7 @@ class DistributedGroup(Group):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=dist.FileStore(rendezvous, size), rank=rank, world_size=size)
+        dist.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=size)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         dist.all_reduce(x)

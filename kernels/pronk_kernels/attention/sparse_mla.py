@@ -70,8 +70,8 @@ def sparse_mla(q: Tensor, cache: Tensor, pools: Tensor, pool: int, layout: Layou
         dim,
         HEAD_BLOCK,
         ROW_BLOCK,
-        num_warps=4,
-        num_stages=3,
+        # With a program for each SM, deep prefetching hides the gather. With more, a second program does it better.
+        num_stages=5 if splits > 1 else 2,
     )
     if lse is not None:
         merge_splits(partial, lse, out)
@@ -101,29 +101,28 @@ def _attend(
     HEAD_BLOCK: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
 ) -> None:
-    # Everything is transposed, heads last: wgmma wants 64 on its left, and a rank has 16 heads or 8.
     token, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     head, channel = tl.program_id(2) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tl.arange(0, DIM)
     length = tl.load(positions + token) + 1
     end = tl.minimum(tl.minimum(length // POOL, BUDGET) * POOL + length % POOL, (split + 1) * span * ROW_BLOCK)
     pools += token * (BUDGET + 1)
-    query = tl.load(q + (token * HEADS + head[None, :]) * DIM + channel[:, None], head[None, :] < HEADS, 0.0)
+    query = tl.load(q + (token * HEADS + head[:, None]) * DIM + channel[None, :], head[:, None] < HEADS, 0.0)
     top = tl.full((HEAD_BLOCK,), -float("inf"), tl.float32)
-    mass = tl.zeros((ROW_BLOCK, HEAD_BLOCK), tl.float32)
-    total = tl.zeros((DIM, HEAD_BLOCK), tl.float32)
+    mass = tl.zeros((HEAD_BLOCK, ROW_BLOCK), tl.float32)
+    total = tl.zeros((HEAD_BLOCK, DIM), tl.float32)
     for start in range(split * span * ROW_BLOCK, end, ROW_BLOCK):
         entry = start + tl.arange(0, ROW_BLOCK)
         # Past the end, read the last row again: what follows it in the cache may be NaN.
-        safe = tl.minimum(entry, end - 1)
-        row = tl.load(pools + safe // POOL).to(tl.int64) * POOL + safe % POOL
-        latents = tl.load(cache + row[:, None] * DIM + channel[None, :])
-        score = tl.where(entry[:, None] < end, tl.dot(latents, query) * scale, -float("inf"))
-        new_top = tl.maximum(top, tl.max(score, 0))
-        weight, fade = tl.exp2(score - new_top[None, :]), tl.exp2(top - new_top)[None, :]
-        total = tl.dot(latents.T, weight.to(latents.dtype), total * fade)
+        safe = tl.minimum(entry, end - 1).to(tl.uint32)
+        row = tl.load(pools + safe // POOL) * POOL + safe % POOL
+        latents = tl.load(cache + row.to(tl.int64)[:, None] * DIM + channel[None, :])
+        score = tl.where(entry[None, :] < end, tl.dot(query, latents.T) * scale, -float("inf"))
+        new_top = tl.maximum(top, tl.max(score, 1))
+        weight, fade = tl.exp2(score - new_top[:, None]), tl.exp2(top - new_top)[:, None]
+        total = tl.dot(weight.to(latents.dtype), latents, total * fade)
         mass, top = mass * fade + weight, new_top
-    norm = tl.sum(mass, 0)
+    norm = tl.sum(mass, 1)
     place = (token * tl.num_programs(1) + split) * HEADS + head
-    tl.store(out + place[None, :] * DIM + channel[:, None], total / norm[None, :], (head < HEADS) & (norm != 0))
+    tl.store(out + place[:, None] * DIM + channel[None, :], total / norm[:, None], (head < HEADS)[:, None])
     if lse is not None:
         tl.store(lse + place, top + tl.log2(norm), head < HEADS)

@@ -41,9 +41,9 @@ def fp8_linear(codes: Tensor, scales: Tensor, weight: Matrix) -> Tensor:
     """Quantised activations [tokens, K] @ FP8 weight [N, K]^T, as bf16. N and K are multiples of 128."""
     tokens, (n, k) = codes.shape[0], weight.values.shape
     out = codes.new_empty(tokens, n, dtype=torch.bfloat16)
-    rows, columns, warps, stages = Tiling.choose(tokens, n)
+    rows, columns, stages = Tiling.choose(tokens, n)
     _fp8_linear[(n // columns, triton.cdiv(tokens, rows))](
-        codes, scales, *weight, out, tokens, n, k, rows, columns, num_warps=warps, num_stages=stages
+        codes, scales, *weight, out, tokens, n, k, rows, columns, num_stages=stages
     )
     return out
 

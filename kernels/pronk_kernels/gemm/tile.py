@@ -10,18 +10,15 @@ from pronk_kernels.op import jit
 class Tiling(NamedTuple):
     rows: int  # of activations
     columns: int  # of output; divides 128, so that a tile has one weight scale at each step
-    warps: int
     stages: int
 
     @classmethod
     def choose(cls, rows: float, width: int) -> "Tiling":
         """The tiling for `rows` of activations for each matrix, and `width` output columns over all matrices."""
-        if rows <= 16:
-            # Bound by reading weights: narrow tiles, until every SM has some to read.
-            return cls(16, 16, 1, 6) if width <= 4096 else cls(16, 64, 4, 4)
-        if rows <= 128:
-            return cls(64, 64, 4, 4)
-        return cls(64, 128, 4, 3)
+        if width <= 8192 and rows <= 64:
+            # Too few tiles for the SMs: make them narrow, and keep many loads in flight in each.
+            return cls(16, 64, 8)
+        return cls(16 if rows <= 20 else 32 if rows <= 40 else 64, 128, 4)
 
 
 @jit()

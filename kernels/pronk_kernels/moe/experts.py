@@ -65,9 +65,11 @@ def _group(chosen: Tensor, count: int) -> Groups:
 def _multiply(x: Matrix, weight: Matrix, groups: Groups, pairs_per_row: int) -> Tensor:
     count, n, k = weight.values.shape
     out = x.values.new_empty(groups.total, n, dtype=torch.bfloat16)
-    rows, columns, warps, stages = Tiling.choose(groups.total / count, n * min(count, groups.total))
+    rows, columns, stages = Tiling.choose(groups.total / count, n * min(count, groups.total))
     most_tiles = min(groups.total, groups.total // rows + count)
-    _grouped_product[(most_tiles * triton.cdiv(n, columns),)](
+    # Finding its rows takes a program as long as a short product does, so let it compute several from them.
+    span = columns * (4 if k <= 512 and n % (4 * columns) == 0 and most_tiles > 256 else 1)
+    _grouped_product[(most_tiles * triton.cdiv(n, span),)](
         *x,
         *weight,
         out,
@@ -81,7 +83,7 @@ def _multiply(x: Matrix, weight: Matrix, groups: Groups, pairs_per_row: int) -> 
         k,
         rows,
         columns,
-        num_warps=warps,
+        span,
         num_stages=stages,
     )
     return out
@@ -119,9 +121,10 @@ def _grouped_product(
     K: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
     # Neighbouring programs share rows, and neighbouring tiles an expert, so both are read from L2.
-    tile, column = tl.program_id(0) // tl.cdiv(N, COLUMNS), tl.program_id(0) % tl.cdiv(N, COLUMNS) * COLUMNS
+    tile, first = tl.program_id(0) // tl.cdiv(N, SPAN), tl.program_id(0) % tl.cdiv(N, SPAN) * SPAN
     everyone = tl.arange(0, EXPERT_BLOCK)
     tiles = tl.cdiv(tl.load(counts + everyone, mask=everyone < EXPERTS, other=0), ROWS)
     earlier = tl.cumsum(tiles, 0) <= tile
@@ -131,7 +134,9 @@ def _grouped_product(
     rank = (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
     live = rank < tl.load(counts + expert)
     pair = tl.load(pairs + expert * tokens + rank, mask=live, other=0)
-    multiply_tile(x, x_scales, pair // PAIRS_PER_ROW, w, w_scales, expert, column, out, pair, live, N, K, COLUMNS)
+    source = pair // PAIRS_PER_ROW
+    for offset in range(0, SPAN, COLUMNS):
+        multiply_tile(x, x_scales, source, w, w_scales, expert, first + offset, out, pair, live, N, K, COLUMNS)
 
 
 @jit()
