@@ -33,6 +33,7 @@ def main() -> None:
 
     with serving([sys.executable, "-m", "pronk_server", "serve", "--port", args.port, *flags], url) as seconds:
         print(f"ready in {seconds:.1f} s", flush=True)
+        complete(1, 1, 1)  # the HTTP client's first request is slow
         for length in args.prompts:
             streams = [complete(1, length, 2)[0] for _ in range(args.repeats)]
             times = [stream.ttft_ms for stream in streams]

@@ -114,10 +114,10 @@ def _draw_reference(
     return token
 
 
-def _philox(seed: int, lanes: int, attempt: int, position: int) -> NDArray[np.uint64]:
+def _philox(seed: int, lanes: int, attempt: int, position: int) -> NDArray[np.integer]:
     """The first two words of `tl.philox` for each lane. numpy has only the 64-bit variant."""
     word = 2**32 - 1
-    c0 = np.arange(lanes, dtype=np.uint64)
+    c0: NDArray[np.integer] = np.arange(lanes, dtype=np.uint64)
     c1, c2, c3 = (np.full_like(c0, count) for count in (attempt, position, 0))
     for turn in range(10):
         k0, k1 = (seed + turn * 0x9E3779B9) & word, ((seed >> 32) + turn * 0xBB67AE85) & word

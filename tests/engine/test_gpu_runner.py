@@ -6,18 +6,28 @@ import triton
 
 from pronk_engine import Engine, EngineConfig, SamplingParams
 from tests import releases
-from tests.engine.checkpoints import random_tokens, tiny_glm, write_checkpoint, write_fp8_twin
+from tests.engine.checkpoints import random_tokens, tiny_glm, write_checkpoint
 from tests.engine.in_process import InProcess
 
 pytestmark = pytest.mark.gpu
 
 DUMMIES = {"glm": (releases.glm(num_hidden_layers=4), 4), "granite": (releases.GRANITE | {"num_hidden_layers": 2}, 1)}
-SMALL_GLM = tiny_glm(hidden=512, heads=8, linear_dim=128, width=256, dim=128, max_position_embeddings=1024)
+# Every token takes every expert and pool, so that no rounding error can flip a choice.
+SMALL_GLM = tiny_glm(
+    hidden=512,
+    heads=8,
+    linear_dim=128,
+    width=256,
+    dim=128,
+    num_experts_per_tok=8,
+    index_topk=1024,
+    max_position_embeddings=1024,
+)
 
 
-def typical_gap(a, b):
-    """The median, since the few tokens whose experts or pools flip on a rounding error differ by far more."""
-    return (torch.tensor(a) - torch.tensor(b)).abs().median().item()
+def gap(a, b):
+    """The root mean square difference of log-probabilities. bf16 rounding gives about 0.03, and a wrong state 1."""
+    return (torch.tensor(a) - torch.tensor(b)).square().mean().sqrt().item()
 
 
 @pytest.mark.parametrize("name", DUMMIES)
@@ -56,25 +66,30 @@ def test_batches_prefix_hits_and_preemption_agree_with_the_cpu(tmp_path):
     assert replies[-1].cached_tokens == 128
     for reply in replies:
         [exact] = InProcess(folder).generate([reply.tokens], 1, prompt_logprobs=0)
-        gap = typical_gap(reply.logprobs, exact.logprobs[-1 - len(reply.logprobs) : -1])
-        print(f"GPU against CPU: {gap:.4f}")
-        assert gap < 0.1  # unrelated states give about 1
+        error = gap(reply.logprobs, exact.logprobs[-1 - len(reply.logprobs) : -1])
+        print(f"GPU against CPU: {error:.4f}")
+        assert error < 0.06
 
 
 def test_two_nccl_ranks_on_one_card_agree_with_one_rank(tmp_path, monkeypatch):
     monkeypatch.setenv("PRONK_SHARE_GPU", "1")
-    folder = write_fp8_twin(write_checkpoint(tmp_path / "plain", SMALL_GLM), tmp_path / "fp8")
+    folder = write_checkpoint(tmp_path, SMALL_GLM)
     limits = {"max_num_batched_tokens": 32, "max_num_seqs": 1, "num_gpu_blocks_override": 8}
 
     def run(ranks, prompt):
         with Engine(EngineConfig(str(folder), device="cuda", tensor_parallel_size=ranks, **limits)) as engine:
-            sampling = SamplingParams(max_tokens=30, ignore_eos=True, logprobs=0, prompt_logprobs=0, seed=0)
+            sampling = SamplingParams(max_tokens=100, ignore_eos=True, logprobs=0, prompt_logprobs=0, seed=0)
             [reply] = engine.generate([prompt], sampling)
         return prompt + reply.tokens, [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
 
     tokens, two = run(2, random_tokens(150))
     _, one = run(1, tokens)
+    [exact] = InProcess(folder).generate([tokens], 1, prompt_logprobs=0)
 
-    gaps = typical_gap(two[:149], one[:149]), typical_gap(two[149:], one[149:179])
-    print(f"two ranks against one: {gaps}")
-    assert max(gaps) < 0.15
+    for part in slice(149), slice(149, 249):  # the prompt, then the reply
+        apart, two_error, one_error = (
+            gap(a[part], b[part]) for a, b in ((two, one), (two, exact.logprobs), (one, exact.logprobs))
+        )
+        print(f"two ranks against one: {apart:.4f}; against float32 {two_error:.4f} and {one_error:.4f}")
+        assert apart < 0.06
+        assert two_error < 1.5 * one_error

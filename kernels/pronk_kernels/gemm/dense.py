@@ -15,15 +15,25 @@ def linear(x: Tensor | Matrix, weight: Matrix) -> Tensor:
     """x [tokens, K] @ weight [N, K]^T. For an FP8 weight, `x` is quantised unless it already is."""
     values, scales = Matrix(x) if isinstance(x, Tensor) else x
     if weight.scales is None:
-        return F.linear(values, weight.values)
+        return plain_linear(values, weight.values)
     if scales is None:
         values, scales = quantize(values)
     assert scales is not None
     return fp8_linear(values, scales, weight)
 
 
+def plain_linear_reference(x: Tensor, weight: Tensor) -> Tensor:
+    # With the weight on the left, the CPU's BLAS is about twice as fast at 2 to 16 tokens, and no slower elsewhere.
+    return (weight @ x.T).T.contiguous()
+
+
+@op(reference=plain_linear_reference)
+def plain_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(x, weight)
+
+
 def float32_linear_reference(x: Tensor, weight: Tensor) -> Tensor:
-    return F.linear(x, weight).float()
+    return plain_linear_reference(x, weight).float()
 
 
 @op(reference=float32_linear_reference)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pronk_kernels.activation import swiglu, swiglu_reference
-from pronk_kernels.gemm.dense import fp8_linear_reference
+from pronk_kernels.gemm.dense import fp8_linear_reference, plain_linear_reference
 from pronk_kernels.gemm.fp8 import Matrix, quantize, quantize_reference
 from pronk_kernels.gemm.tile import Tiling, multiply_tile
 from pronk_kernels.moe.routing import Routes
@@ -26,7 +26,7 @@ class Groups(NamedTuple):
 def experts_reference(x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, limit: float | None) -> Tensor:
     def product(rows: Matrix, weight: Matrix, expert: int) -> Tensor:
         if rows.scales is None or weight.scales is None:
-            return rows.values @ weight.values[expert].T
+            return plain_linear_reference(rows.values, weight.values[expert])
         return fp8_linear_reference(rows.values, rows.scales, Matrix(weight.values[expert], weight.scales[expert]))
 
     out = torch.zeros_like(x, dtype=torch.float32)
