@@ -18,6 +18,15 @@ SMOLLM2 = {
     "rope_theta": 100000,
     "tie_word_embeddings": True,
 }
+LLAMA_8B = SMOLLM2 | {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": False,
+}
 GRANITE = {
     "architectures": ["GraniteMoeForCausalLM"],
     "model_type": "granitemoe",

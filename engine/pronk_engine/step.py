@@ -1,4 +1,4 @@
-"""What the scheduler and the ranks tell each other. All of it is plain numbers."""
+"""What the scheduler and the ranks tell each other. None of it is a tensor."""
 
 from msgspec import Struct
 
@@ -22,6 +22,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     steps_in_flight: int  # 2 where the device runs beside the host, so that planning overlaps a step
     vocab_size: int
     eos_token_ids: tuple[int, ...]
+    device: str = ""  # for the log, such as "cuda in bfloat16"
 
 
 class Admission(Struct, frozen=True, array_like=True):

@@ -6,7 +6,7 @@ import triton
 
 from pronk_engine import Engine, EngineConfig, SamplingParams
 from tests import releases
-from tests.engine.checkpoints import random_tokens, tiny_glm, write_checkpoint
+from tests.engine.checkpoints import random_tokens, tiny_glm, write_checkpoint, write_fp8_twin
 from tests.engine.in_process import InProcess
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +26,7 @@ SMALL_GLM = tiny_glm(
 
 
 def gap(a, b):
-    """The root mean square difference of log-probabilities. bf16 rounding gives about 0.03, and a wrong state 1."""
+    """The root mean square difference of log-probabilities: about 0.02 from bf16, and 0.2 or more from a fault."""
     return (torch.tensor(a) - torch.tensor(b)).square().mean().sqrt().item()
 
 
@@ -69,6 +69,20 @@ def test_batches_prefix_hits_and_preemption_agree_with_the_cpu(tmp_path):
         error = gap(reply.logprobs, exact.logprobs[-1 - len(reply.logprobs) : -1])
         print(f"GPU against CPU: {error:.4f}")
         assert error < 0.06
+
+
+def test_a_prefix_hit_equals_a_cold_run_where_selection_drops_tokens(tmp_path):
+    plain = write_checkpoint(tmp_path / "plain", tiny_glm(hidden=512, heads=8, linear_dim=128, width=256, dim=128))
+    # A page a step, so that both runs compute the last page in batches of one shape, and round alike.
+    limits = {"max_num_batched_tokens": 128, "max_num_seqs": 2, "num_gpu_blocks_override": 16}
+    gpu = InProcess(write_fp8_twin(plain, tmp_path / "fp8"), device="cuda", **limits)
+
+    [cold] = gpu.generate([random_tokens(301)], 50)
+    gpu.generate([random_tokens(203, seed=seed) for seed in (1, 2)], 5)  # leaves other state in both slots
+    [hit] = gpu.generate([random_tokens(301)], 50)
+
+    assert (cold.cached_tokens, hit.cached_tokens) == (0, 256)
+    assert (hit.tokens, hit.logprobs) == (cold.tokens, cold.logprobs)
 
 
 def test_two_nccl_ranks_on_one_card_agree_with_one_rank(tmp_path, monkeypatch):

@@ -8,9 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pronk_engine import StartupError
+from pronk_engine import EngineConfig, StartupError
 from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import Group
+from pronk_engine.runner import loading
 from pronk_engine.runner.device import GIB, Device
 from pronk_engine.runner.loading import rehearse
 from pronk_engine.weights.source import Dummy, Header
@@ -54,7 +55,7 @@ def glm_files(pytestconfig):
 def test_every_tensor_of_the_glm_release_is_read_or_knowingly_skipped(glm_files, ranks):
     table, last = Table(glm_files / "tensors.tsv"), Group(ranks - 1, ranks)
 
-    tally = rehearse(Release.find(str(glm_files)), table, last, H200)
+    tally = rehearse(EngineConfig(""), Release.find(str(glm_files)), table, last, H200)
 
     assert len(table.names) == 76_108
     assert set(table.names) - tally.names == {
@@ -65,7 +66,7 @@ def test_every_tensor_of_the_glm_release_is_read_or_knowingly_skipped(glm_files,
         assert part == tuple(range(n - n // ranks if str(axis) == split else 0, n) for axis, n in enumerate(shape))
     # The preset has the same tensors, in the same formats.
     preset = Release.find("glm-5.3-flash")
-    dummy = rehearse(preset, Dummy(preset.architecture.FP8), last, H200)
+    dummy = rehearse(EngineConfig(""), preset, Dummy(preset.architecture.FP8), last, H200)
     assert (dummy.names, dummy.size) == (tally.names, tally.size)
 
 
@@ -116,6 +117,8 @@ def cut_off(folder):
         (lambda f: edit_config(f, lambda c: c["text_config"].update(hidden_size="wide")), "not valid.*hidden_size"),
         (lambda f: edit_config(f, lambda c: c["text_config"].update(vocab_size=600)), "has shape.*config gives"),
         (lambda f: edit_config(f, lambda c: c["text_config"].update(vocab_size=2**40)), "weights do not fit"),
+        (lambda f: edit_config(f, lambda c: c.update(model_type="llama")), "needs the model_type glm5_next"),
+        (lambda f: edit_config(f, lambda c: c.update(quantization_config="fp8")), "must be an object"),
         (lambda f: (f / "config.json").write_text("{"), "Cannot read .*config.json"),
         (lambda f: (f / "model-00001-of-00002.safetensors").unlink(), "00001-of-00002.safetensors is missing"),
         (cut_off, "00002-of-00002.safetensors is cut off"),
@@ -138,9 +141,12 @@ def test_a_bad_checkpoint_is_refused_with_its_cause(folder, damage, message):
         ({"load_format": "dummy", "simulate_tp": 4}, "cut through the 128-wide FP8 scale blocks"),
         ({"max_model_len": 513}, "more than the model's 512 positions"),
         ({"max_model_len": 500, "num_gpu_blocks_override": 3}, "cache does not fit"),
+        ({"max_num_seqs": 10**9}, "cache does not fit"),
     ],
 )
-def test_limits_that_cannot_be_met_are_refused(original, options, message):
+def test_limits_that_cannot_be_met_are_refused_before_any_weights_are_fetched(original, options, message, monkeypatch):
+    monkeypatch.delattr(loading, "fetch_weights")
+
     with pytest.raises(StartupError, match=message):
         make_runner(original, **options)
 
@@ -152,6 +158,12 @@ def test_json_files_with_a_byte_order_mark_and_crlf_load_alike(original, folder)
     [saved], [clean] = (InProcess(model).generate([random_tokens(9)], 3) for model in (folder, original))
 
     assert saved.logprobs == clean.logprobs
+
+
+def test_a_folder_wins_over_the_preset_of_its_name(folder, monkeypatch):
+    monkeypatch.chdir(folder.rename(folder.with_name("glm-5.3-flash")).parent)
+
+    assert make_runner("glm-5.3-flash").capacity.vocab_size == 511
 
 
 def test_a_simulated_rank_counts_its_collectives(tmp_path):

@@ -31,6 +31,7 @@ MODELS = {
     "glm-tp4": (releases.glm(num_hidden_layers=4), 4),
     "glm-tp8": (releases.glm(num_hidden_layers=4), 8),
     "smollm2": (releases.SMOLLM2 | {"num_hidden_layers": 1}, 1),
+    "llama-8b": (releases.LLAMA_8B | {"num_hidden_layers": 1}, 1),
     "granite": (releases.GRANITE | {"num_hidden_layers": 1}, 1),
 }
 

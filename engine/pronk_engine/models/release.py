@@ -16,10 +16,11 @@ from pronk_engine.models.llama import Llama
 from pronk_engine.models.model import Model
 from pronk_engine.presets import PRESETS
 
-ARCHITECTURES: dict[str, type[Model]] = {
-    "Glm5NextForConditionalGeneration": Glm,
-    "GraniteMoeForCausalLM": GraniteMoe,
-    "LlamaForCausalLM": Llama,
+# Each with the `model_type` of its config class in transformers.
+ARCHITECTURES: dict[str, tuple[type[Model], str]] = {
+    "Glm5NextForConditionalGeneration": (Glm, "glm5_next"),
+    "GraniteMoeForCausalLM": (GraniteMoe, "granitemoe"),
+    "LlamaForCausalLM": (Llama, "llama"),
 }
 
 
@@ -44,7 +45,13 @@ class Release:
         name = str((raw.get("architectures") or [None])[0])
         if name not in ARCHITECTURES:
             raise StartupError(f"Unknown architecture {name}. Pronk serves {', '.join(ARCHITECTURES)}.")
+        architecture, model_type = ARCHITECTURES[name]
         scheme = raw.get("quantization_config") or {}
+        if raw.get("model_type") != model_type or not isinstance(scheme, dict):
+            raise StartupError(
+                f"The model's config.json is not valid: {name} needs the model_type {model_type}, "
+                "and a quantization_config must be an object."
+            )
         if scheme and (scheme.get("quant_method"), scheme.get("weight_block_size")) != ("fp8", [128, 128]):
             raise StartupError(
                 f"Unknown weight format: quant_method {scheme.get('quant_method')!r} with blocks of "
@@ -57,7 +64,7 @@ class Release:
         stops = [generation.get("eos_token_id"), config.eos_token_id]
         ids = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])}
         eos = tuple(sorted(token for token in ids if isinstance(token, int) and 0 <= token < config.vocab_size))
-        return cls(ARCHITECTURES[name], config, bool(scheme), eos)
+        return cls(architecture, config, bool(scheme), eos)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pronk_engine.runner.device import GIB, Device
 from pronk_engine.step import Capacity
 
 SNAPSHOT_SHARE = 0.25  # of the memory that running requests' slots leave
+CPU_SHARE = 0.25  # of the memory that was free at the start; the machine has other work too
 
 
 def wanted_capacity(config: EngineConfig, release: Release, device: Device) -> Capacity:
@@ -29,18 +30,25 @@ def wanted_capacity(config: EngineConfig, release: Release, device: Device) -> C
         steps_in_flight=2 if device.is_gpu else 1,
         vocab_size=release.config.vocab_size,
         eos_token_ids=release.eos_token_ids,
+        device=str(device),
     )
+
+
+def cache_room(device: Device, taken: int) -> int:
+    """The bytes for a rank's cache, when all else takes `taken`."""
+    return min(device.allowance - taken, device.allowance if device.is_gpu else int(device.allowance * CPU_SHARE))
 
 
 def fit_capacity(wanted: Capacity, config: EngineConfig, cache: Cache, room: int) -> Capacity:
     """Fits the cache into `room` bytes. A default limit shrinks if it must; one that the user set does not."""
     seqs, snapshots = wanted.max_num_seqs, 0
     if cache.slot_bytes:
-        seqs = config.max_num_seqs or max(1, min(seqs, room // 2 // cache.slot_bytes))
-        room -= (1 + seqs) * cache.slot_bytes
+        asked_pages = config.num_gpu_blocks_override or -(-(config.max_model_len or 1) // cache.page_size)
+        spare_slots = (room - (1 + asked_pages) * cache.page_bytes) // cache.slot_bytes - 1
+        seqs = config.max_num_seqs or max(1, min(seqs, spare_slots // 2))
         if config.enable_prefix_caching:
-            snapshots = max(0, min(4 * seqs, int(room * SNAPSHOT_SHARE) // cache.slot_bytes))
-            room -= snapshots * cache.slot_bytes
+            snapshots = max(0, min(4 * seqs, int((spare_slots - seqs) * SNAPSHOT_SHARE)))
+        room -= (1 + seqs + snapshots) * cache.slot_bytes
     pages = config.num_gpu_blocks_override or min(room // max(cache.page_bytes, 1), 2**31 // cache.page_size) - 1
     tokens = pages * cache.page_size
     if pages * cache.page_bytes > room or tokens < (config.max_model_len or 1):

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
@@ -11,6 +12,7 @@ from pronk_engine.errors import StartupError
 
 HOPPER = (9, 0)
 GIB = 2**30
+CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))  # v2, v1
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class Device:
     def is_gpu(self) -> bool:
         return self.place.type == "cuda"
 
+    def __str__(self) -> str:
+        return f"{self.place.type} in {str(self.dtype).removeprefix('torch.')}"
+
     @property
     def page_size(self) -> int:
         # Kernels want whole tiles in a page. The CPU gathers whole pages, and so wants little slack in the last.
@@ -30,13 +35,13 @@ class Device:
 
 
 def claim_device(config: EngineConfig, rank: int) -> Device:
-    """Makes this process use its GPU, or its share of the cores."""
+    """Makes this process use its share of the cores, and its GPU if it has one."""
     ranks = config.tensor_parallel_size
     hopper = torch.cuda.is_available() and torch.cuda.get_device_capability(0) == HOPPER
+    torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     if config.device == "cpu" or (config.device == "auto" and not hopper):
-        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
         dtype = torch.bfloat16 if config.dtype == "bfloat16" else torch.float32
-        return Device(torch.device("cpu"), dtype, psutil.virtual_memory().available // ranks)
+        return Device(torch.device("cpu"), dtype, _host_memory() // ranks)
 
     if not hopper:
         raise StartupError("--device cuda needs a Hopper GPU, such as an H100 or H200, and torch sees none.")
@@ -55,3 +60,9 @@ def claim_device(config: EngineConfig, rank: int) -> Device:
     free, total = torch.cuda.mem_get_info()
     allowance = min(free, int(total * config.gpu_memory_utilization)) // sharers
     return Device(torch.device("cuda", index), torch.bfloat16, allowance)
+
+
+def _host_memory() -> int:
+    """Free bytes, within a container's limit: there the kernel's own figure is the whole machine's."""
+    limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit != "max")])

@@ -36,9 +36,7 @@ class Head:
         tokens, reported = torch.empty(0), None
         if drawn:
             columns = [(ends[i] - 1, chunks[i].slot, chunks[i].start + chunks[i].count) for i in drawn]
-            # Padded, since Triton compiles anew for a pointer that is not 16-byte aligned.
-            padded = [[*column, *[0] * (-len(drawn) % 4)] for column in zip(*columns, strict=True)]
-            rows, slots, positions = upload(padded, self.device)[:, : len(drawn)]
+            rows, slots, positions = upload(list(zip(*columns, strict=True)), self.device)
             logits = self.vocabulary.logits(hidden.index_select(0, rows))
             tokens = self.sampler.sample(logits, slots, positions)
             if any(top is not None for top in tops):
@@ -54,6 +52,8 @@ class Head:
 
         def wait() -> StepResult:
             if done is not None:
+                # A new thread starts on GPU 0, and waiting there would open a context on another rank's card.
+                torch.cuda.set_device(self.device)
                 done.synchronize()
             entries = zip(drawn, tops, reported(), strict=True) if reported else ()
             return StepResult(

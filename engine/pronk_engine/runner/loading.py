@@ -11,6 +11,7 @@ from pronk_engine.hub import fetch_weights
 from pronk_engine.models.model import Model
 from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import DistributedGroup, Group
+from pronk_engine.runner.capacity import cache_room, fit_capacity, wanted_capacity
 from pronk_engine.runner.device import GIB, Device
 from pronk_engine.weights.reader import Tally, Weights
 from pronk_engine.weights.source import Checkpoint, Dummy, Source
@@ -24,10 +25,10 @@ def load_model(
     """The model, its cache (declared but not allocated), its group, and the bytes of its weights."""
     group = Group(rank, config.simulate_tp or config.tensor_parallel_size)
     source: Source = Dummy(release.architecture.FP8 if release.fp8 else None)
-    size = rehearse(release, source, group, device).size
+    size = rehearse(config, release, source, group, device).size
     if config.load_format != "dummy":
         source = Checkpoint(fetch_weights(config.model, progress))
-        size = rehearse(release, source, group, device).size
+        size = rehearse(config, release, source, group, device).size
     if config.tensor_parallel_size > 1:
         group = DistributedGroup(rank, group.size, rendezvous, device.place)
     tally = Tally(lambda done: progress("Loading weights (MiB)", done >> 20, size >> 20))
@@ -36,11 +37,12 @@ def load_model(
     return release.architecture(release.config, weights, cache), cache, group, size
 
 
-def rehearse(release: Release, source: Source, group: Group, device: Device) -> Tally:
-    """Builds the model from headers alone, and checks that it uses every tensor and fits the device."""
+def rehearse(config: EngineConfig, release: Release, source: Source, group: Group, device: Device) -> Tally:
+    """Builds the model from headers alone, and checks that it uses every tensor and can fit, with its cache."""
     meta = torch.device("meta")
     weights = Weights(source, group, meta, device.dtype, device.is_gpu)
-    model = release.architecture(release.config, weights, Cache(device.page_size, device.dtype, meta))
+    cache = Cache(device.page_size, device.dtype, meta)
+    model = release.architecture(release.config, weights, cache)
     weights.check_all_read(model.skipped)
     if weights.tally.size > device.allowance:
         advice = "Use more GPUs, or raise --gpu-memory-utilization." if device.is_gpu else "No Hopper GPU is in use."
@@ -48,4 +50,7 @@ def rehearse(release: Release, source: Source, group: Group, device: Device) -> 
             f"The weights do not fit: a rank needs {weights.tally.size / GIB:.1f} GiB for them, and has "
             f"{device.allowance / GIB:.1f} GiB on the {'GPU' if device.is_gpu else 'CPU'}. {advice}"
         )
+    wanted = wanted_capacity(config, release, device)
+    sampler_bytes = 8 * wanted.vocab_size * wanted.max_num_seqs  # a bias and a count for each token and slot
+    fit_capacity(wanted, config, cache, cache_room(device, weights.tally.size + sampler_bytes))
     return weights.tally

@@ -9,7 +9,7 @@ from pronk_engine.errors import StartupError
 from pronk_engine.models.release import Release
 from pronk_engine.request import MAX_LOGPROBS, SamplingParams
 from pronk_engine.runner.buckets import eager_shapes, largest_shape
-from pronk_engine.runner.capacity import fit_capacity, wanted_capacity
+from pronk_engine.runner.capacity import cache_room, fit_capacity, wanted_capacity
 from pronk_engine.runner.device import GIB, claim_device
 from pronk_engine.runner.forward import Forward
 from pronk_engine.runner.head import SCORED_ROWS, Head
@@ -18,7 +18,6 @@ from pronk_engine.step import Admission, Chunk, Step, StepResult
 from pronk_kernels.layout import Shape
 
 DRIVER_BYTES = GIB  # outside torch's allocator: compiled kernels, instantiated graphs and NCCL's buffers
-CPU_CACHE_SHARE = 0.25  # of the memory that was free at the start; the machine has other work too
 
 
 class Runner:
@@ -35,11 +34,8 @@ class Runner:
         self.head = Head(self.model.vocabulary, 1 + wanted.max_num_seqs, device.place)
         self.forward = Forward(self.model, self.group, wanted, self.head.sampler.last_tokens)
         self.cache.allocate(pages=1, slots=1)
-        if device.is_gpu:
-            room = device.allowance - self._compile(progress)
-        else:
-            room = min(device.allowance - weight_bytes, int(device.allowance * CPU_CACHE_SHARE))
-        self.capacity = capacity = fit_capacity(wanted, config, self.cache, self.group.minimum(room))
+        room = self.group.minimum(cache_room(device, self._compile(progress) if device.is_gpu else weight_bytes))
+        self.capacity = capacity = fit_capacity(wanted, config, self.cache, room)
         self.cache.allocate(1 + capacity.pages, 1 + capacity.max_num_seqs + capacity.snapshots)
         self.forward = Forward(self.model, self.group, capacity, self.head.sampler.last_tokens)
         if device.is_gpu:
