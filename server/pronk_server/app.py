@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from pronk_server import edge
 from pronk_server.chat import ChatJob
 from pronk_server.completions import CompletionJob
-from pronk_server.errors import ApiError, engine_failed
+from pronk_server.errors import ApiError, engine_failed, server_failed
 from pronk_server.replies import reply
 from pronk_server.schema import DetokenizeBody, TokenizeBody
 from pronk_server.service import Service
@@ -54,7 +54,9 @@ class App:
     async def _models(self) -> Response:
         service = self._ready()
         model = {"id": service.name, "object": "model", "created": service.created, "owned_by": "pronk"}
-        return _json({"object": "list", "data": [model | {"max_model_len": service.engine.capacity.max_model_len}]})
+        # `vllm bench serve` loads its tokenizer from `root` when it is given no model.
+        extensions = {"root": service.config.model, "max_model_len": service.engine.capacity.max_model_len}
+        return _json({"object": "list", "data": [model | extensions]})
 
     async def _health(self) -> Response:
         self._ready()
@@ -92,4 +94,4 @@ async def _error_response(request: Request, error: Exception) -> Response:
         response = ApiError(message, status=error.status_code).response()
         response.headers.update(error.headers or {})
         return response
-    return ApiError("The server failed on this request. Its log has the cause.", status=500).response()
+    return server_failed().response()

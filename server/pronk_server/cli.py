@@ -9,6 +9,7 @@ from typer import Option
 
 from pronk_engine import EngineConfig, EngineError, StartupError
 from pronk_engine.config import Device, DType, LoadFormat
+from pronk_engine.validation import check_config
 
 # Plain help, because rich's table cuts long flags short at 80 columns.
 main = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -67,8 +68,9 @@ def serve(
     for package in ("pronk_server", "pronk_engine"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
+        check_config(config)
         with _listen(host, port) as listener:
-            # This import takes seconds, which neither --help nor a port in use should wait for.
+            # This import takes seconds, which neither --help, a bad flag nor a port in use should wait for.
             from pronk_server.lifecycle import run
 
             run(config, listener, name=served_model_name or model, tokenizer_source=tokenizer)

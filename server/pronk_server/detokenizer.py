@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from pronk_server.tokenizer import INCOMPLETE, Tokenizer
+from pronk_server.tokenizer import Tokenizer
 
 _CONTEXT = 4  # tokens; enough to hold any unfinished character
 _MAX_HELD = 32
@@ -20,8 +20,7 @@ class Detokenizer:
         self._backend = tokenizer.backend
         # DecodeStream would skip the others too, but decodes a whole run of them again at every step.
         self._printed = tokenizer.ids if keep_special else tokenizer.ordinary_ids
-        context = [token for token in after[-_CONTEXT:] if token in self._printed]
-        self._stream = DecodeStream([] if self._decode(context).endswith(INCOMPLETE) else context)
+        self._stream = DecodeStream([] if self._printed.isdisjoint(after) else tokenizer.letter)
         self._held: list[int] = []  # tokens whose text the stream has yet to release
         self._released = 0  # characters of that text that were returned all the same
 

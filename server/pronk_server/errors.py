@@ -25,3 +25,7 @@ class ApiError(Exception):
 
 def engine_failed(reason: object) -> ApiError:
     return ApiError(f"The engine has stopped: {reason}", status=503, code="engine_failed")
+
+
+def server_failed() -> ApiError:
+    return ApiError("The server failed on this request. Its log has the cause.", status=500)

@@ -139,7 +139,7 @@ class Generation:
 
     def _count_prefill(self, running: _Running, prefill: Prefill, now: float) -> None:
         if self.timings is None:
-            simulated = self._job.service.simulated
+            simulated = self._job.service.config.simulate_tp is not None
             self.timings = Timings.measure(self._arrival.time, running.submitted_at, prefill, now, simulated=simulated)
             self._metrics.observe_first_token(self.timings)
         # A prompt counts once, however many samples it has.

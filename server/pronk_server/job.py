@@ -45,7 +45,8 @@ class Job(ABC):
         self.body = body
         self.prompts = prompts
         self.n = body.n or 1
-        sampling = replace(sampling_params(body, service.defaults), logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+        sampling = sampling_params(body, service.defaults, service.further_eos)
+        sampling = replace(sampling, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
         self.choices: list[Choice] = []
         for prompt in prompts:
             self._add_choices(prompt, self._limit(sampling, prompt))

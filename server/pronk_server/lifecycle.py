@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -33,8 +33,7 @@ def run(config: EngineConfig, listener: socket.socket, *, name: str, tokenizer_s
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     app = App()
-    # The stack is outermost so that the engine outlives the requests that are finishing.
-    with suppress(KeyboardInterrupt), ExitStack() as stack, serve_http(app, listener):
+    with suppress(KeyboardInterrupt), ExitStack() as stack, serve_http(app, listener, close_engine=stack.close):
         log.info("Loading %s; %s/health answers 503 until it is ready", config.model, url)
         started = time.monotonic()
         service = _load(config, name, tokenizer_source, stack)
@@ -48,8 +47,11 @@ def run(config: EngineConfig, listener: socket.socket, *, name: str, tokenizer_s
 
 
 @contextmanager
-def serve_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
-    """Answers requests from a thread, which leaves the main one free to load the model and take signals."""
+def serve_http(app: ASGIApp, listener: socket.socket, close_engine: Callable[[], None]) -> Iterator[None]:
+    """Answers requests from a thread, which leaves the main one free to load the model and take signals.
+
+    On leaving, open requests get time to finish. Closing the engine then gives the rest an error to send.
+    """
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -58,16 +60,25 @@ def serve_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
         access_log=False,
         # Longer than clients and load balancers keep idle connections, so that they never reuse a closing one.
         timeout_keep_alive=75,
-        timeout_graceful_shutdown=GRACE_SECONDS,
     )
     server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
-    thread.start()
+    stopped = threading.Event()  # a `join` that Ctrl-C has interrupted cannot be repeated
+
+    def serve() -> None:
+        server.run([listener])
+        stopped.set()
+
+    threading.Thread(target=serve, name="http", daemon=True).start()
     try:
         yield
     finally:
         server.should_exit = True
-        thread.join()
+        with suppress(KeyboardInterrupt):
+            if not stopped.wait(0.5):
+                log.info("Stopping: open requests have %d s to finish, unless Ctrl-C ends them now", GRACE_SECONDS)
+                stopped.wait(GRACE_SECONDS)
+        close_engine()
+        stopped.wait(2)  # a client that has stopped reading must not keep the process alive
 
 
 def _load(config: EngineConfig, name: str, tokenizer_source: str | None, stack: ExitStack) -> Service:
@@ -83,7 +94,7 @@ def _load(config: EngineConfig, name: str, tokenizer_source: str | None, stack: 
             show(stage, done, total)
 
         engine = stack.enter_context(Engine(config, progress))
-        return Service(name, engine, tokenizer.result(), defaults, simulated=config.simulate_tp is not None)
+        return Service(name, config, engine, tokenizer.result(), defaults)
 
 
 def _find_tokenizer(model_folder: Path | None, source: str | None) -> Path | None:

@@ -1,6 +1,7 @@
 """Runs a job and sends its result, as one JSON object or as server-sent events."""
 
 import asyncio
+import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator
@@ -12,12 +13,14 @@ from starlette.types import Receive, Scope, Send
 
 from pronk_server.choice import Delta
 from pronk_server.edge import Arrival
-from pronk_server.errors import ApiError
+from pronk_server.errors import ApiError, server_failed
 from pronk_server.generation import Generation
 from pronk_server.job import Job, Json
 from pronk_server.schema import StreamOptions
 
 _EVENT = b"data: %b\n\n"
+
+log = logging.getLogger(__name__)
 
 
 async def reply(job: Job, arrival: Arrival) -> Response:
@@ -47,6 +50,9 @@ async def _events(job: Job, arrival: Arrival) -> AsyncGenerator[bytes]:
                     yield events.take() or b": waiting\n\n"
     except ApiError as error:
         yield events.take() + _EVENT % error.envelope()
+    except Exception:
+        log.exception("Request %r broke off", arrival.request_id)
+        yield events.take() + _EVENT % server_failed().envelope()
     else:
         events.finish()
         yield events.take()

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from pronk_engine import SamplingParams, StartupError
-from pronk_server.schema import GenerationBody
+from pronk_server.schema import Count, GenerationBody, Probability, RepetitionPenalty, Temperature, TopK
 
 T = TypeVar("T")
 
@@ -15,24 +15,24 @@ T = TypeVar("T")
 class SamplingDefaults(Struct, frozen=True):
     """The fields of generation_config.json that stand in for those a request leaves out."""
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    max_new_tokens: int | None = None
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    top_k: TopK | None = None
+    min_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    max_new_tokens: Count | None = None
 
     @classmethod
     def read(cls, folder: Path | None) -> Self:
         if folder is None or not (file := folder / "generation_config.json").exists():
             return cls()
         try:
-            return msgspec.json.decode(file.read_bytes(), type=cls)
-        except (OSError, msgspec.DecodeError) as error:
+            return msgspec.json.decode(file.read_text("utf-8-sig"), type=cls)
+        except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
             raise StartupError(f"Cannot read {file}: {error}.") from error
 
 
-def sampling_params(body: GenerationBody, defaults: SamplingDefaults) -> SamplingParams:
+def sampling_params(body: GenerationBody, defaults: SamplingDefaults, further_eos: tuple[int, ...]) -> SamplingParams:
     """`max_tokens` is None if the request gives none, since its default depends on the route and the prompt."""
     return SamplingParams(
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
@@ -46,7 +46,7 @@ def sampling_params(body: GenerationBody, defaults: SamplingDefaults) -> Samplin
         frequency_penalty=body.frequency_penalty or 0.0,
         repetition_penalty=_first(body.repetition_penalty, defaults.repetition_penalty, otherwise=1.0),
         logit_bias=body.logit_bias or {},
-        stop_token_ids=tuple(body.stop_token_ids or ()),
+        stop_token_ids=(*(body.stop_token_ids or ()), *(() if body.ignore_eos else further_eos)),
         ignore_eos=bool(body.ignore_eos),
     )
 

@@ -18,6 +18,9 @@ MAX_STOP_TOKENS = 1024
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
+Temperature = Annotated[float, Meta(ge=0, le=2)]
+TopK = Annotated[int, Meta(ge=-1, lt=2**31)]
+RepetitionPenalty = Annotated[float, Meta(ge=1e-5, le=1e5)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
@@ -42,15 +45,15 @@ class GenerationBody(Body, kw_only=True):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     min_tokens: Count | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    temperature: Temperature | None = None
     top_p: Probability | None = None
-    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    top_k: TopK | None = None
     min_p: Probability | None = None
     seed: int | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
     stop_token_ids: Annotated[list[Count], Meta(max_length=MAX_STOP_TOKENS)] | None = None
@@ -116,7 +119,7 @@ def parse(raw: bytes, kind: type[B]) -> B:
     if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
         raise ApiError(f"The body has more opening brackets than the limit of {MAX_BRACKETS}.")
     try:
-        return msgspec.json.decode(raw, type=kind)
+        return msgspec.json.decode(raw.decode("utf-8-sig"), type=kind)
     except msgspec.ValidationError as error:
         raise _name_the_field(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

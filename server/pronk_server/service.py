@@ -2,7 +2,7 @@
 
 import time
 
-from pronk_engine import Engine
+from pronk_engine import Engine, EngineConfig
 from pronk_server.errors import ApiError
 from pronk_server.metrics import Metrics
 from pronk_server.relay import Relay
@@ -13,13 +13,16 @@ from pronk_server.tokenizer import Tokenizer
 
 class Service:
     def __init__(
-        self, name: str, engine: Engine, tokenizer: Tokenizer | None, defaults: SamplingDefaults, *, simulated: bool
+        self, name: str, config: EngineConfig, engine: Engine, tokenizer: Tokenizer | None, defaults: SamplingDefaults
     ) -> None:
         self.name = name
+        self.config = config
         self.engine = engine
         self.tokenizer = tokenizer
         self.defaults = defaults
-        self.simulated = simulated  # one rank stands for several, so link time is modelled
+        # A fine-tune's end of turn is often named by its tokenizer alone, and the engine reads only the configs.
+        eos, capacity = tokenizer.eos_token_id if tokenizer else None, engine.capacity
+        self.further_eos = () if eos is None or eos in capacity.eos_token_ids or eos >= capacity.vocab_size else (eos,)
         self.created = int(time.time())
         self.metrics = Metrics(name, engine)
         self.relay = Relay()

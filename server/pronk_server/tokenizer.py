@@ -1,11 +1,14 @@
 """Text to tokens and back, and the chat template. Safe to use from several threads."""
 
 import inspect
+import json
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Self
 
 import tokenizers
+from jinja2 import TemplateSyntaxError
 
 from pronk_engine import StartupError
 from pronk_server.errors import ApiError
@@ -13,7 +16,8 @@ from pronk_server.errors import ApiError
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
-INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the bytes of part of a character decode to
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the bytes of part of a character decode to
+_TEXT_FILES = re.compile(r"(config|tokenizer.*|special_tokens_map|added_tokens|vocab)\.json|chat_template\.jinja")
 
 # Byte-level vocabularies spell a visible byte as itself, and the others as the characters from 256 up.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -33,8 +37,10 @@ class Tokenizer:
         special = {token for token, added in self.backend.get_added_tokens_decoder().items() if added.special}
         self.ordinary_ids = self.ids - special
         self.longest_token = max(map(len, vocabulary))  # no token stands for more characters than this
-        self._letter = self.encode("a", add_special_tokens=False)
-        self._letter_length = len(self.decode(self._letter))
+        self.eos_token_id: int | None = pretrained.eos_token_id
+        # Some decoders drop the space at the start of a text, so what continues one is decoded after a letter.
+        self.letter = self.encode("a", add_special_tokens=False)
+        self._letter_length = len(self.decode(self.letter))
         self._template_options = frozenset(inspect.signature(pretrained.apply_chat_template).parameters)
 
     @classmethod
@@ -42,12 +48,22 @@ class Tokenizer:
         # transformers takes seconds to import, which the engine spends starting.
         from transformers import AutoTokenizer, TokenizersBackend
 
-        try:
-            pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise StartupError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from error
+        with TemporaryDirectory(prefix="pronk-") as mirror:
+            _mirror(folder, Path(mirror))
+            try:
+                pretrained = AutoTokenizer.from_pretrained(mirror, trust_remote_code=False)
+            except Exception as error:  # tokenizers raises nothing narrower
+                reason = " ".join(str(error).replace(mirror, str(folder)).split())
+                raise StartupError(f"Cannot load the tokenizer in {folder}: {reason}") from error
         if not isinstance(pretrained, TokenizersBackend):
             raise StartupError(f"The tokenizer in {folder} has no tokenizer.json. Name another with --tokenizer.")
+        try:
+            # This compiles the template, which the first request would otherwise wait for.
+            pretrained.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        except TemplateSyntaxError as error:
+            raise StartupError(f"The chat template in {folder} is broken at line {error.lineno}: {error}") from error
+        except Exception:
+            pass  # there may be no template, or one that refuses this message
         return cls(pretrained)
 
     # Only the batch calls release the GIL, which the event loop needs during a long text.
@@ -61,9 +77,8 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What a known token adds to a text, which may be part of a character."""
-        # Some decoders drop the space at the start of a text, so the token is decoded after a letter.
-        text: str = self.backend.decode([*self._letter, token], skip_special_tokens=False)[self._letter_length :]
-        if INCOMPLETE in text:
+        text: str = self.backend.decode([*self.letter, token], skip_special_tokens=False)[self._letter_length :]
+        if _INCOMPLETE in text:
             spelling = self.backend.id_to_token(token) or ""
             if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
                 return bytes.fromhex(byte[1])
@@ -85,3 +100,18 @@ class Tokenizer:
         except Exception as error:  # a template is a program, and can raise anything
             raise ApiError(f"The chat template refused the request: {error!s:.500}", "messages") from None
         return str(prompt)
+
+
+def _mirror(folder: Path, mirror: Path) -> None:
+    """transformers refuses a byte-order mark in JSON, and puts one in a template at the start of every prompt."""
+    for file in folder.iterdir():
+        if not _TEXT_FILES.fullmatch(file.name):
+            (mirror / file.name).symlink_to(file.absolute())
+            continue
+        try:
+            text = file.read_text("utf-8-sig")
+            if file.suffix == ".json":
+                json.loads(text)  # transformers' own message does not say which file is malformed
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Cannot read {file}: {error}.") from error
+        (mirror / file.name).write_text(text, "utf-8")

@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import contextmanager
 
-from pronk_engine import Capacity, EngineError, Logprobs, Output, Prefill, Stats
+from pronk_engine import Capacity, EngineConfig, EngineError, Logprobs, Output, Prefill, Stats
 from pronk_engine.validation import checked_request
 from pronk_server.lifecycle import serve_http
 from pronk_server.sampling import SamplingDefaults
@@ -20,7 +20,7 @@ RIVALS = range(1000, 1020)
 class ScriptedEngine:
     """Answers every prompt with `script` and then EOS, a token a step. A test can hold it after any step."""
 
-    def __init__(self, vocab_size=49152, max_model_len=8192):
+    def __init__(self, vocab_size=49152, max_model_len=8192, eos_token_ids=(EOS,)):
         self.capacity = Capacity(
             max_model_len=max_model_len,
             max_num_seqs=4,
@@ -31,7 +31,7 @@ class ScriptedEngine:
             snapshots=0,
             steps_in_flight=1,
             vocab_size=vocab_size,
-            eos_token_ids=(EOS,),
+            eos_token_ids=eos_token_ids,
         )
         self.script = []
         self.hold_after = None  # a number of tokens
@@ -113,15 +113,16 @@ def score(token, rivals):
 def serving(app):
     listener = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    with listener, serve_http(app, listener), Client(url, "scripted") as client:
+    with listener, serve_http(app, listener, close_engine=lambda: None), Client(url, "scripted") as client:
         yield client
 
 
 @contextmanager
-def scripted(app, tokenizer, defaults=None, simulated=False, **sizes):
+def scripted(app, tokenizer, defaults=None, simulate_tp=None, **sizes):
     """Gives `app` a new engine, and with it new metrics."""
     engine = ScriptedEngine(**sizes)
-    app.service = Service("scripted", engine, tokenizer, defaults or SamplingDefaults(), simulated=simulated)
+    config = EngineConfig("some/model", simulate_tp=simulate_tp)
+    app.service = Service("scripted", config, engine, tokenizer, defaults or SamplingDefaults())
     try:
         yield engine
     finally:

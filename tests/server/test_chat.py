@@ -130,6 +130,23 @@ def test_the_models_defaults_fill_what_the_request_leaves_out(app, client, token
     ]
 
 
+def test_the_tokenizers_end_of_turn_stops_a_reply_though_the_configs_name_another(app, client, tokenizer):
+    with scripted(app, tokenizer, eos_token_ids=(0,)) as engine:
+        client.chat(extra_body={"stop_token_ids": [9]})
+        client.chat(extra_body={"ignore_eos": True})
+
+    assert [sampling.stop_token_ids for _, sampling in engine.submitted] == [(9, EOS), ()]
+
+
+def test_a_body_may_start_with_a_byte_order_mark(client, engine):
+    body = json.dumps({"messages": [{"role": "user", "content": MIXED}]}, ensure_ascii=False)
+
+    for encoding in ("utf-8", "utf-8-sig"):
+        assert client.http.post(CHAT, content=body.encode(encoding)).status_code == 200
+
+    assert engine.submitted[0] == engine.submitted[1]
+
+
 def test_samples_get_seeds_that_differ_and_repeat(client, engine):
     reply = client.chat(n=3, seed=-5)
     client.chat(n=3, seed=-5)

@@ -32,6 +32,7 @@ def test_the_small_routes(client, engine):
 
     assert client.http.get("/health").status_code == 200
     assert (model.id, model.object, model.owned_by, model.max_model_len) == ("scripted", "model", "pronk", 8192)
+    assert model.root == "some/model"
     assert tokenized == {"tokens": engine.script, "count": 4, "max_model_len": 8192}
     assert client.http.post("/detokenize", json={"tokens": engine.script}).json() == {"prompt": "Hi there, friend"}
 
@@ -50,6 +51,19 @@ def test_an_engine_failure_reaches_open_requests_and_health(client, engine):
             next(stream)
         assert (whole.result().status_code, whole.result().json()["error"]["type"]) == (503, "server_error")
     assert client.http.get("/health").status_code == 503
+
+
+def test_a_fault_in_the_server_ends_a_stream_with_an_error_event(client, engine, monkeypatch, caplog):
+    engine.hold_after = 1
+    stream = client.complete(stream=True)
+    next(stream)
+    monkeypatch.setattr("pronk_server.choice.Choice.advance", lambda *_: 1 / 0)
+    engine.hold_after = 2
+
+    with pytest.raises(openai.APIError, match="Its log has the cause"):
+        next(stream)
+    assert "ZeroDivisionError" in caplog.text
+    assert client.load() == (0, 0, 0)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -100,7 +114,7 @@ def test_the_parts_of_the_ttft_sum_to_it_in_replies_and_histograms(client, engin
 
 
 def test_modelled_link_time_stands_apart(app, client):
-    with scripted(app, None, simulated=True):
+    with scripted(app, None, simulate_tp=4):
         timings = client.complete([5]).timings
 
     assert timings["modelled_link_ms"] == 250

@@ -212,6 +212,23 @@ def test_a_borrowed_tokenizer_serves_chat_until_the_engine_dies(tmp_path, tiny_m
         assert server.log.read_text().splitlines()[-1].startswith("error: The engine failed: ")
 
 
+def test_a_second_signal_ends_open_requests_with_an_error(tmp_path, tiny_model):
+    with pronk_serve(tmp_path, tiny_model, "--load-format", "dummy") as server, ThreadPoolExecutor() as pool:
+        server.wait_until_ready()
+        body = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
+        whole, stream = (pool.submit(server.http.post, COMPLETIONS, json=body | {"stream": s}) for s in (False, True))
+        assert eventually(lambda: server.load()[0] == 2)
+
+        server.process.terminate()
+        assert eventually(lambda: "Stopping" in server.log.read_text())
+        server.process.terminate()
+
+        assert (whole.result().status_code, whole.result().json()["error"]["type"]) == (500, "server_error")
+        assert stream.result().text.endswith(f"data: {whole.result().text}\n\n")
+        assert server.process.wait(60) == 0
+    assert "Traceback" not in server.log.read_text()
+
+
 def failure_of(model, *flags):
     command = [sys.executable, "-m", "pronk_server", "serve", str(model), "--device", "cpu", "--port", "0", *flags]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
@@ -229,6 +246,10 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_at(tmp_path):
         assert f"127.0.0.1:{port}: Address already in use" in failure_of(tmp_path / "absent", "--port", port)
 
 
+def test_flags_that_conflict_are_reported_before_the_model_is_looked_at(tmp_path):
+    assert "--load-format must be dummy" in failure_of(tmp_path / "absent", "--simulate-tp", "2")
+
+
 def test_an_unknown_architecture_is_one_message(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}))
 
@@ -243,7 +264,7 @@ def test_a_missing_or_broken_tokenizer_is_one_message(tmp_path, tiny_model):
     assert "has no tokenizer.json" in failure_of(SMOLLM2, "--tokenizer", str(tiny_model))
 
     shutil.copy(tiny_model / "config.json", tmp_path)
-    (tmp_path / "tokenizer.json").write_text('{"version": ')
+    (tmp_path / "tokenizer.json").write_text('{"version": 1}')
     assert "Cannot load the tokenizer" in failure_of(tmp_path, "--load-format", "dummy")
 
 

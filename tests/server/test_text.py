@@ -66,6 +66,13 @@ def test_a_continuation_keeps_its_leading_space(sentencepiece):
     assert b"".join(map(sentencepiece.token_bytes, tokens)).decode() == " a é🦌 a"
 
 
+@pytest.mark.parametrize("prompt", ["世界", "🦌\n"])
+def test_a_continuation_keeps_its_leading_space_after_a_run_of_bytes(sentencepiece, prompt):
+    after, tokens = (sentencepiece.encode(text, add_special_tokens=False) for text in (prompt, "a"))
+
+    assert streamed(sentencepiece, tokens, after) == " a"
+
+
 def test_a_stray_byte_after_a_character_does_not_break_the_stream(sentencepiece):
     letter = sentencepiece.backend.token_to_id("a")
 
