@@ -9,7 +9,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils.tqdm import tqdm
 
 from pronk_engine.errors import StartupError
-from pronk_engine.presets import PRESETS
+from pronk_engine.presets import PRESETS, is_preset
 
 _METADATA = [
     "config.json",
@@ -29,27 +29,21 @@ _DUPLICATES = ["*/*", "consolidated*"]
 
 def fetch_metadata(model: str) -> Path | None:
     """The folder with the model's config, tokenizer and chat template, or None for a preset."""
-    if _is_preset(model):
+    if is_preset(model):
         return None
     return _fetch(model, _METADATA, lambda stage, done, total: None)
 
 
 def fetch_weights(model: str, progress: Callable[[str, int, int], None]) -> Path:
     """The same folder, with the safetensors files too. A download reports (stage, MiB done, MiB in all)."""
-    if _is_preset(model):
-        raise StartupError(f"{model} is a preset, which has sizes but no weights. Pass --load-format dummy.")
     folder = _fetch(model, _METADATA + _WEIGHTS, progress)
     if not any(folder.glob("*.safetensors")):
         raise StartupError(f"{model} has no *.safetensors files, and Pronk reads no other weight format.")
     return folder
 
 
-def _is_preset(model: str) -> bool:
-    return model in PRESETS and not Path(model).is_dir()
-
-
 def _fetch(model: str, patterns: list[str], progress: Callable[[str, int, int], None]) -> Path:
-    if model.startswith(("/", ".", "~")) or Path(model).is_dir():
+    if model.startswith(("/", ".", "~")) or Path(model).exists():
         folder = Path(model).expanduser()
         if not folder.is_dir():
             raise StartupError(f"There is no folder {model}.")

@@ -1,5 +1,6 @@
 """Released models' sizes, in the form of their `config.json`, for runs on dummy weights."""
 
+from pathlib import Path
 from typing import Any
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -43,3 +44,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         },
     },
 }
+
+
+def is_preset(model: str) -> bool:
+    """A folder of the same name wins."""
+    return model in PRESETS and not Path(model).is_dir()

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from pronk_engine.config import Device, DType, EngineConfig, LoadFormat
 from pronk_engine.errors import ContextLengthExceeded, InvalidRequest, StartupError
+from pronk_engine.presets import is_preset
 from pronk_engine.request import MAX_LOGPROBS, SamplingParams
 from pronk_engine.step import Capacity
 
@@ -37,6 +38,8 @@ def check_config(config: EngineConfig) -> None:
         require(field, type(getattr(config, field)) is bool, "True or False")
     share = config.gpu_memory_utilization
     require("gpu_memory_utilization", type(share) in (int, float) and 0 < share <= 1, "above 0 and at most 1")
+    if is_preset(config.model):
+        require("load_format", config.load_format == "dummy", "dummy for a preset, which has sizes but no weights")
     if config.simulate_tp is not None:
         require("load_format", config.load_format == "dummy", "dummy under --simulate-tp")
         require("tensor_parallel_size", config.tensor_parallel_size == 1, "1 under --simulate-tp")

@@ -61,7 +61,7 @@ def hyper_connect(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -
     out = torch.empty_like(y)
     blocks = triton.next_power_of_2(hidden), triton.next_power_of_2(splits)
     _mix_and_read[(tokens, 2)](
-        streams, partial, base, scale, norm, mix, out, norm_eps, eps, rounds, hidden, splits, *blocks
+        streams, partial, base, scale, norm, mix, out, norm_eps, eps, rounds, hidden, splits, *blocks, num_warps=2
     )
     return out
 

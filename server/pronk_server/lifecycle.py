@@ -40,6 +40,15 @@ def run(config: EngineConfig, listener: socket.socket, *, name: str, tokenizer_s
         # A full collection of all that the imports left would stall every stream for a tenth of a second.
         gc.freeze()
         app.service = service
+        limits = service.engine.capacity
+        log.info(
+            "Running on %s: max_model_len=%d max_num_seqs=%d max_num_batched_tokens=%d cache_tokens=%d",
+            limits.device,
+            limits.max_model_len,
+            limits.max_num_seqs,
+            limits.max_num_batched_tokens,
+            limits.pages * limits.page_size,
+        )
         log.info("Ready in %.1f s: serving %s at %s/v1", time.monotonic() - started, name, url)
         while service.engine.failure is None:
             time.sleep(0.1)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants
 
-from pronk_engine import StartupError
+from pronk_engine import Engine, EngineConfig, StartupError
 from pronk_engine.hub import fetch_metadata, fetch_weights
 from pronk_engine.presets import PRESETS
 
@@ -144,5 +144,5 @@ def test_a_folder_is_used_as_it_is(tmp_path: Path) -> None:
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_has_no_files(preset: str) -> None:
     assert fetch_metadata(preset) is None
-    with pytest.raises(StartupError, match="--load-format dummy"):
-        fetch_weights(preset, ignore)
+    with pytest.raises(StartupError, match="--load-format must be dummy for a preset"):
+        Engine(EngineConfig(preset))

@@ -51,7 +51,7 @@ def select_pools(q: Tensor, weights: Tensor, cache: Tensor, budget: int, layout:
         where = (scores, width, first, layout.positions, layout.token_slots, table, table.stride(0))
         sizes = (pool, per_page, budget)
         _score[(count, splits)](*where, q, weights, weights.stride(0), cache, *sizes, heads, head_block, dim, 128)
-        _select[(count,)](*where, out, *sizes, triton.next_power_of_2(budget + 1), 2048)
+        _select[(count,)](*where, out, *sizes, triton.next_power_of_2(budget + 1), 2048, num_warps=8)
     return out
 
 

@@ -19,7 +19,7 @@ def merge_splits(partial: Tensor, lse: Tensor, out: Tensor, starts: Tensor | Non
     rows, splits, heads, dim = partial.shape
     block = min(triton.next_power_of_2(dim), 128)
     grid = rows, heads, triton.cdiv(dim, block)
-    _merge_splits[grid](partial, lse, out, starts, splits, out.stride(0), out.stride(1), heads, dim, 16, block)
+    _merge_splits[grid](partial, lse, out, starts, splits, *out.stride()[:2], heads, dim, 16, block, num_warps=1)
 
 
 @jit("splits")

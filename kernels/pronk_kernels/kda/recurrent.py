@@ -28,7 +28,6 @@ def recurrent_kda(
         heads,
         dim,
         weights.conv.shape[0],
-        num_warps=8,
     )
 
 
