@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pronk_kernels.gemm.fp8 import BLOCK, FP8, Matrix, quantize_reference, store_fp8
 from pronk_kernels.op import follow, jit, op
 
 STREAMS = 4
@@ -23,10 +24,22 @@ class Boundary(NamedTuple):
     norm_eps: float
     eps: float
     rounds: int  # of Sinkhorn's normalisation
+    fp8: bool = False  # whether the sublayer takes its input quantised too
 
 
-def hyper_connect_reference(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -> Tensor:
-    projection, base, scale, norm, norm_eps, eps, rounds = boundary
+class Normed(NamedTuple):
+    """A sublayer's input."""
+
+    plain: Tensor  # [tokens, hidden]
+    quantized: Matrix | None = None  # of `plain`. Its scales are row-major, so that ranks can join their rows
+
+    @property
+    def narrowest(self) -> Matrix:
+        return self.quantized or Matrix(self.plain)
+
+
+def hyper_connect_reference(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -> Normed:
+    projection, base, scale, norm, norm_eps, eps, rounds, fp8 = boundary
     streams.copy_(mix.mT @ torch.cat([y[:, None], streams], 1).float())
     x = streams.float()
     raw = F.linear(F.rms_norm(x.flatten(1), [projection.shape[1]], eps=norm_eps), projection.float())
@@ -39,18 +52,19 @@ def hyper_connect_reference(streams: Tensor, y: Tensor, mix: Tensor, boundary: B
         between = between / (between.sum(axis, keepdim=True) + eps)
     mix[:, 0], mix[:, 1:] = 2 * write.sigmoid(), between
     collapsed = ((read.sigmoid() + eps)[:, :, None] * x).sum(1)
-    return F.rms_norm(collapsed, [norm.shape[0]], norm.float(), norm_eps).to(y.dtype)
+    out = F.rms_norm(collapsed, [norm.shape[0]], norm.float(), norm_eps).to(y.dtype)
+    return Normed(out, quantize_reference(out) if fp8 else None)
 
 
 @op(reference=hyper_connect_reference)
-def hyper_connect(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -> Tensor:
+def hyper_connect(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -> Normed:
     """Writes one sublayer's output `y` into the streams, and returns the next sublayer's normalised input.
 
     streams: [tokens, 4, hidden]. y: [tokens, hidden]. mix: [tokens, 5, 4] float32, the share of `y` and then of each
     old stream in each new one. All contiguous. Mutates `streams`, and `mix` into the next sublayer's.
     """
     tokens, hidden = y.shape
-    projection, base, scale, norm, norm_eps, eps, rounds = boundary
+    projection, base, scale, norm, norm_eps, eps, rounds, fp8 = boundary
     # Few tokens are split along the width too, or they would leave most SMs idle.
     rows, span = (16, 64) if tokens <= 128 else (32, 256) if tokens <= 2048 else (32, 512)
     splits = triton.cdiv(hidden, span)
@@ -59,11 +73,25 @@ def hyper_connect(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -
         streams, y, mix, projection, partial, tokens, hidden, rows, span, 64, num_stages=1, launch_pdl=True
     )
     out = torch.empty_like(y)
+    quantized = Matrix(torch.empty_like(y, dtype=FP8), mix.new_empty(tokens, hidden // BLOCK)) if fp8 else None
     sizes = hidden, splits, triton.next_power_of_2(hidden), triton.next_power_of_2(splits)
     _mix_and_read[(tokens, 2)](
-        streams, partial, base, scale, norm, mix, out, norm_eps, eps, rounds, *sizes, num_warps=2, launch_pdl=True
+        streams,
+        partial,
+        base,
+        scale,
+        norm,
+        mix,
+        out,
+        *(quantized or (None, None)),
+        norm_eps,
+        eps,
+        rounds,
+        *sizes,
+        num_warps=2,
+        launch_pdl=True,
     )
-    return out
+    return Normed(out, quantized)
 
 
 @jit("tokens")
@@ -125,6 +153,8 @@ def _mix_and_read(
     norm: tl.tensor,
     mix: tl.tensor,
     out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
     norm_eps: tl.tensor,
     eps: tl.tensor,
     ROUNDS: tl.constexpr,
@@ -151,6 +181,11 @@ def _mix_and_read(
             x += tl.sum(tl.where(four == j, read, 0.0)) * stream
         x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + norm_eps) * tl.load(norm + column, inside).to(tl.float32)
         tl.store(out + token * HIDDEN + column, x, inside)
+        if codes is not None:
+            step = tl.arange(0, BLOCK // 128)
+            group = token * (HIDDEN // 128) + step
+            rounded = tl.reshape(x.to(out.dtype.element_ty).to(tl.float32), (BLOCK // 128, 128))
+            store_fp8(rounded, 1.0, codes, group, scales + group, step < HIDDEN // 128)
     else:
         write = tl.sum(tl.load(partial + 4 + four, used, 0.0), 0) * inverse_rms
         tl.store(mix + token * 20 + four, 2 * tl.sigmoid(write * tl.load(scale + 1) + tl.load(base + 4 + four)))

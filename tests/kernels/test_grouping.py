@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pronk_kernels.gemm.fp8 import quantize
+from pronk_kernels.gemm.fp8 import Matrix, quantize
 from pronk_kernels.gemm.tiling import Tiling
 from pronk_kernels.moe.grouping import group
 from tests.kernels.cases import DEVICE, error, randn, real
@@ -18,7 +18,7 @@ def test_every_pair_is_in_one_tile_of_its_expert(tokens, experts, choices, tile_
     chosen[tokens - tokens // 9 :] = -1
     x, tiling = randn(tokens, 384), Tiling(tile_rows, 128, 1, 4)
 
-    rows, groups, places, tickets = group(x, chosen, experts, tiling, fp8=True)
+    rows, groups, places, tickets = group(Matrix(x), chosen, experts, tiling, quantize=True)
 
     used, pairs = groups.used.item(), torch.where(chosen.flatten() >= 0)[0]
     tile, row = places[pairs] // tile_rows, places[pairs] % tile_rows

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from pronk_kernels.gemm.dense import float32_linear
+from pronk_kernels.gemm.fp8 import quantize
 from pronk_kernels.moe.experts import experts
 from pronk_kernels.moe.routing import Router, Routes, route
 from tests.kernels.cases import DEVICE, error, randn, random_weight, real
@@ -71,6 +72,20 @@ def test_experts(tokens, n, top_k, hidden, width, formats, skewed):
     routes = route.reference(randn(tokens, n, dtype=torch.float32), Router(top_k, bias, 2.5, True), count(tokens - 1))
 
     check(x, routes, *layer(n + 1, hidden, width, formats), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "hidden"), [(2, 99, 256), (9, 3, 256), (230, 3, 256), *(real(t, 288, 4096) for t in (1, 64, 1001))]
+)
+def test_rows_that_are_quantised_already(tokens, n, hidden, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr("pronk_kernels.moe.experts.multiprocessors", lambda device: 1)
+    x, weights = randn(tokens, hidden), layer(n, hidden, 128, "88")
+    routes = route.reference(randn(tokens, n, dtype=torch.float32), Router(2), count(tokens))
+    codes, scales = quantize.kernel(x)
+
+    for run in experts.kernel, experts.reference:
+        assert error(run(codes, routes, *weights, 1.0, scales.contiguous()), run(x, routes, *weights, 1.0)) < 1.2e-2
 
 
 @pytest.mark.parametrize("choices", [1, 2])

@@ -49,7 +49,7 @@ def test_grouped(tiling, epilogue, fp8):
     counts = torch.tensor([1, 0, 64, 65, 128, 129, 0, 300, 63], device=DEVICE)  # around every edge of a tile
     chosen = torch.cat([counts.new_full([4], -1), torch.repeat_interleave(counts)])
     chosen = chosen[torch.randperm(len(chosen), device=DEVICE)].int().view(-1, 2)
-    x, groups, _, tickets = group(randn(len(chosen), 512), chosen, len(counts), tiling, fp8)
+    x, groups, _, tickets = group(Matrix(randn(len(chosen), 512)), chosen, len(counts), tiling, fp8)
     rows = chosen.numel() if epilogue == "scatter" else len(groups.pairs)
     gate = Gate(1.0, torch.rand(chosen.shape, device=DEVICE)) if epilogue == "gate" else None
 

@@ -8,10 +8,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pronk_engine.cache import Cache
 from pronk_engine.errors import StartupError
+from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_kernels.attention.paged import paged_attention, store_kv
 from pronk_kernels.gemm.dense import linear
 from pronk_kernels.layout import Layout
+from pronk_kernels.mhc import Normed
 from pronk_kernels.rope import rope
 
 FIXED_ROPE_TYPES = ("linear", "llama3", "yarn")  # the others change with a sequence's length, which a cache cannot
@@ -50,11 +52,11 @@ class Attention:
         self.out = weights.matrix(weights.columns("o_proj", hidden, heads * dim))
         self.kv = cache.paged(2 * len(mine), dim)
         self.rotated = self.heads + len(mine)
-        self.dim, self.rotations, self.scale, self.group = dim, rotations, scale, group
+        self.dim, self.rotations, self.scale = dim, rotations, scale
 
-    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
-        qkv = linear(x, self.qkv).unflatten(1, (-1, self.dim))
+    def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
+        qkv = linear(share.gather(x.plain), self.qkv).unflatten(1, (-1, self.dim))
         rope(qkv[:, : self.rotated], self.rotations, layout.positions)
         store_kv(qkv[:, self.heads :], self.kv.data, layout)
         attended = paged_attention(qkv[:, : self.heads], self.kv.data, layout, self.scale)
-        return self.group.all_reduce(linear(attended.flatten(1), self.out))
+        return share.reduce(linear(attended.flatten(1), self.out))

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Piece
 from pronk_kernels.activation import swiglu
 from pronk_kernels.gemm.dense import float32_linear, linear
 from pronk_kernels.gemm.fp8 import Matrix
 from pronk_kernels.layout import Layout
+from pronk_kernels.mhc import Normed
 from pronk_kernels.moe.experts import experts
-from pronk_kernels.moe.routing import Router, route
+from pronk_kernels.moe.routing import Router, Routes, route
 
 
 class MlpPieces(NamedTuple):
@@ -32,11 +34,12 @@ class Mlp:
         gate, up, down = MlpPieces.named(weights, hidden, width)
         self.gate_up, self.down = weights.matrix(gate, up), weights.matrix(down)
         self.limit = limit
-        self.group = weights.group
+        self.takes_fp8 = self.gate_up.scales is not None
 
-    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
-        inner = swiglu(linear(x, self.gate_up), self.limit, self.down.scales is not None)
-        return self.group.all_reduce(linear(inner, self.down))
+    def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
+        rows, _ = share.gather_matrix(x.narrowest)
+        inner = swiglu(linear(rows, self.gate_up), self.limit, self.down.scales is not None)
+        return share.reduce(linear(inner, self.down))
 
 
 class Moe:
@@ -55,8 +58,9 @@ class Moe:
         self.gate_up = stack([piece for mlp in mlps for piece in (mlp.gate, mlp.up)])
         self.down = stack([mlp.down for mlp in mlps])
         self.limit = limit
-        self.group = weights.group
+        self.takes_fp8 = self.gate_up.scales is not None
 
-    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
-        routes = route(float32_linear(x, self.gate), self.router, layout.starts[-1])
-        return self.group.all_reduce(experts(x, routes, self.gate_up, self.down, self.limit))
+    def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
+        routes = route(float32_linear(x.plain, self.gate), self.router, share.live)
+        rows, all_routes = share.gather_matrix(x.narrowest, *routes)
+        return share.reduce(experts(rows.values, Routes(*all_routes), self.gate_up, self.down, self.limit, rows.scales))

@@ -11,6 +11,7 @@ from pronk_engine.errors import StartupError
 from pronk_engine.layers.mlp import Mlp, MlpPieces, Moe
 from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.models.model import Sublayer, require
+from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Piece
 from pronk_kernels.attention.indexer import select_pools
@@ -22,7 +23,7 @@ from pronk_kernels.kda.attention import kda
 from pronk_kernels.kda.chunked import LOWEST_BOUND
 from pronk_kernels.kda.inputs import KdaInputs, KdaWeights
 from pronk_kernels.layout import Layout
-from pronk_kernels.mhc import STREAMS, Boundary, hyper_connect
+from pronk_kernels.mhc import STREAMS, Boundary, Normed, hyper_connect
 from pronk_kernels.moe.routing import Router
 from pronk_kernels.norm import rms_norm
 
@@ -30,13 +31,15 @@ ROW_ALIGN = 64  # pads merged projections, so that every row of their output sta
 
 
 class Kda:
+    takes_fp8 = False
+
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
         hidden, dim, taps = config.hidden_size, config.linear_head_dim, config.linear_conv_kernel_dim
-        all_heads, self.group = config.linear_num_heads, weights.group
-        heads, full = len(self.group.share(all_heads, "linear attention heads")), all_heads * dim
+        all_heads, group = config.linear_num_heads, weights.group
+        heads, full = len(group.share(all_heads, "linear attention heads")), all_heads * dim
 
         def by_head(name: str, *shape: int) -> Piece:
-            return weights.piece(name, shape, self.group.share(shape[0], name))
+            return weights.piece(name, shape, group.share(shape[0], name))
 
         self.projection = weights.tensor(
             *(weights.rows(f"{name}_proj", full, hidden) for name in "qkv"),
@@ -59,11 +62,12 @@ class Kda:
         self.states = cache.slot(heads, dim, dim, dtype=torch.float32)
         self.tails = cache.slot(taps - 1, 3 * heads * dim)
 
-    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
-        qkv, low_rank, beta = linear(x, Matrix(self.projection))[:, : sum(self.widths)].split(self.widths, 1)
+    def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
+        projected = linear(share.gather(x.plain), Matrix(self.projection))
+        qkv, low_rank, beta = projected[:, : sum(self.widths)].split(self.widths, 1)
         forget, gate = torch.bmm(low_rank.unflatten(1, (2, -1)).transpose(0, 1), self.gates)
         y = kda(self.states.data, self.tails.data, KdaInputs(qkv, forget, beta, gate), self.weights, layout)
-        return self.group.all_reduce(linear(y, self.out))
+        return share.reduce(linear(y, self.out))
 
 
 class Indexer:
@@ -96,13 +100,13 @@ class Indexer:
 
 class SparseMla:
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
-        hidden, all_heads, self.group = config.hidden_size, config.num_attention_heads, weights.group
+        hidden, all_heads, group = config.hidden_size, config.num_attention_heads, weights.group
         q_rank, rank, k_dim, v_dim = config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim
-        self.heads = len(self.group.share(all_heads, "attention heads"))
+        self.heads = len(group.share(all_heads, "attention heads"))
         self.down = weights.matrix(
             weights.whole("q_a_proj", q_rank, hidden), weights.whole("kv_a_proj_with_mqa", rank, hidden)
         )
-        self.ranks = [q_rank, rank]
+        self.ranks, self.takes_fp8 = [q_rank, rank], self.down.scales is not None
         self.q_norm = weights.vector("q_a_layernorm.weight", q_rank)
         self.kv_norm = weights.vector("kv_a_layernorm.weight", rank)
         self.query = weights.matrix(weights.rows("q_b_proj", all_heads * k_dim, q_rank))
@@ -113,15 +117,16 @@ class SparseMla:
         self.latents = cache.paged(rank)
         self.scale, self.eps = k_dim**-0.5, config.rms_norm_eps
 
-    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
-        q_latent, latent = linear(x, self.down).split(self.ranks, 1)
+    def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
+        plain, down = share.gather_all(x.plain, linear(x.narrowest, self.down))
+        q_latent, latent = down.split(self.ranks, 1)
         q_latent = rms_norm(q_latent, self.q_norm, self.eps)
         store_latents(rms_norm(latent, self.kv_norm, self.eps), self.latents.data, layout)
-        pools = self.indexer(x, q_latent, layout)
+        pools = self.indexer(plain, q_latent, layout)
         # The up-projections move to the query and the result, so the cached latents are never expanded.
         q = _by_head(linear(q_latent, self.query).unflatten(1, (self.heads, -1)), self.key_up)
         attended = sparse_mla(q, self.latents.data, pools, self.indexer.pool, layout, self.scale)
-        return self.group.all_reduce(linear(_by_head(attended, self.value_up.mT).flatten(1), self.out))
+        return share.reduce(linear(_by_head(attended, self.value_up.mT).flatten(1), self.out))
 
 
 def _by_head(x: Tensor, weight: Tensor) -> Tensor:
@@ -140,7 +145,7 @@ def _moe(config: Any, weights: Weights) -> Moe:
     return Moe(weights, weights.whole("gate", count, hidden), router, mlps, config.swiglu_limit)
 
 
-def _boundary(config: Any, layer: Weights, name: str, norm: str) -> Boundary:
+def _boundary(config: Any, layer: Weights, name: str, norm: str, fp8: bool) -> Boundary:
     return Boundary(
         projection=layer.tensor(layer.piece(f"{name}_fn", (24, STREAMS * config.hidden_size))),
         base=layer.vector(f"{name}_base", 24, torch.float32),
@@ -149,6 +154,7 @@ def _boundary(config: Any, layer: Weights, name: str, norm: str) -> Boundary:
         norm_eps=config.rms_norm_eps,
         eps=config.hc_eps,
         rounds=config.hc_sinkhorn_iters,
+        fp8=fp8,
     )
 
 
@@ -186,28 +192,30 @@ class Glm:
         self.boundaries: list[Boundary] = []  # one before each sublayer, and one before the head
         for index, (attention, mlp) in enumerate(zip(config.layer_types, config.mlp_layer_types, strict=True)):
             layer = body[f"layers.{index}"]
-            self.sublayers += [
-                (Kda if attention == "linear_attention" else SparseMla)(config, layer["self_attn"], cache),
+            first = (Kda if attention == "linear_attention" else SparseMla)(config, layer["self_attn"], cache)
+            second = (
                 Mlp(layer["mlp"], hidden, config.intermediate_size, config.swiglu_limit)
                 if mlp == "dense"
-                else _moe(config, layer["mlp"]),
-            ]
+                else _moe(config, layer["mlp"])
+            )
+            self.sublayers += [first, second]
             self.boundaries += [
-                _boundary(config, layer, "hc_attn", "input_layernorm"),
-                _boundary(config, layer, "hc_ffn", "post_attention_layernorm"),
+                _boundary(config, layer, "hc_attn", "input_layernorm", first.takes_fp8),
+                _boundary(config, layer, "hc_ffn", "post_attention_layernorm", second.takes_fp8),
             ]
         # The head reads the streams' plain mean: a boundary whose four read gates are fixed at a quarter.
         last = self.boundaries[-1]
         quarter = torch.full_like(last.base, -math.log(1 / (1 / STREAMS - last.eps) - 1))
         norm = body.vector("norm.weight", hidden)
-        self.boundaries.append(last._replace(base=quarter, scale=torch.zeros_like(last.scale), norm=norm))
+        self.boundaries.append(last._replace(base=quarter, scale=torch.zeros_like(last.scale), norm=norm, fp8=False))
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
-        x = self.vocabulary.embed(tokens)
+        share = Share(self.vocabulary.group, layout, may_split=True)
+        y = self.vocabulary.embed(share.take(tokens))
         # Each stream starts as the embedding: all of it, written into nothing.
-        streams = x.new_zeros(x.shape[0], STREAMS, x.shape[1])
-        mix = x.new_ones(x.shape[0], 1 + STREAMS, STREAMS, dtype=torch.float32)
-        x = hyper_connect(streams, x, mix, self.boundaries[0])
+        streams = y.new_zeros(y.shape[0], STREAMS, y.shape[1])
+        mix = y.new_ones(y.shape[0], 1 + STREAMS, STREAMS, dtype=torch.float32)
+        x = hyper_connect(streams, y, mix, self.boundaries[0])
         for sublayer, boundary in zip(self.sublayers, self.boundaries[1:], strict=True):
-            x = hyper_connect(streams, sublayer(x, layout), mix, boundary)
-        return x
+            x = hyper_connect(streams, sublayer(x, layout, share), mix, boundary)
+        return share.gather(x.plain)

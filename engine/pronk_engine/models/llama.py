@@ -9,8 +9,10 @@ from pronk_engine.layers.attention import Attention, head_dim, rope_table
 from pronk_engine.layers.mlp import Mlp
 from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.models.model import Sublayer, require
+from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_kernels.layout import Layout
+from pronk_kernels.mhc import Normed
 from pronk_kernels.norm import add_rms_norm, rms_norm
 
 
@@ -25,7 +27,7 @@ class Llama:
         head = None if config.tie_word_embeddings else weights["lm_head"]
         self.skipped = r"rotary_emb\.inv_freq$|^lm_head\.weight$"  # old releases store both, even when tied
         self.vocabulary = Vocabulary(config.vocab_size, hidden, body["embed_tokens"], head)
-        self.eps = config.rms_norm_eps
+        self.eps, self.group = config.rms_norm_eps, weights.group
         rotations, scale = rope_table(config, weights.device), self.attention_scale(config)
         self.sublayers: list[Sublayer] = []
         self.norms: list[Tensor] = []  # one before each sublayer, and one before the head
@@ -42,8 +44,9 @@ class Llama:
         return Mlp(layer["mlp"], config.hidden_size, config.intermediate_size)
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
+        share = Share(self.group, layout, may_split=False)
         residual = self.vocabulary.embed(tokens) * self.embedding_scale
         x = rms_norm(residual, self.norms[0], self.eps)
         for sublayer, norm in zip(self.sublayers, self.norms[1:], strict=True):
-            x = add_rms_norm(sublayer(x, layout), residual, norm, self.eps, self.residual_scale)
+            x = add_rms_norm(sublayer(Normed(x), layout, share), residual, norm, self.eps, self.residual_scale)
         return x

@@ -8,10 +8,12 @@ from torch import Tensor
 from pronk_engine.cache import Cache
 from pronk_engine.errors import StartupError
 from pronk_engine.layers.vocabulary import Vocabulary
+from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_kernels.layout import Layout
+from pronk_kernels.mhc import Normed
 
-Sublayer = Callable[[Tensor, Layout], Tensor]
+Sublayer = Callable[[Normed, Layout, Share], Tensor]  # from the share's tokens, to the same
 
 
 class Model(Protocol):

@@ -1,12 +1,14 @@
 """One rank's view of the tensor-parallel group."""
 
 import os
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from pronk_engine.errors import StartupError
+from pronk_kernels.repeat import repeat_rows
 
 # The link model: NVLink's usable rate for one GPU in one direction, and the fixed cost of a collective.
 LINK_BYTES_PER_SECOND = 370e9
@@ -22,6 +24,7 @@ class Group:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
+        self.token_rank = size - 1  # whose share of a batch's tokens it takes: the last has the longest contexts
         self.modelled_seconds = 0.0
 
     def share(self, total: int, what: str) -> range:
@@ -44,6 +47,16 @@ class Group:
         self._model(x.nbytes * (self.size - 1))
         return x.repeat(1, self.size) if self.size > 1 else x
 
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """This rank's equal part of the rows of the sum over ranks."""
+        self._model(x.nbytes * (self.size - 1) / self.size)
+        return x.chunk(self.size)[self.rank]
+
+    def gather_rows(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        """For each contiguous part, every rank's rows end to end. One collective carries all the parts."""
+        self._model(sum(part.nbytes for part in parts) * (self.size - 1))
+        return repeat_rows(*parts, times=self.size)
+
     def minimum(self, value: int) -> int:
         """The least of the ranks' values. Waits for the device."""
         return value
@@ -58,7 +71,7 @@ class DistributedGroup(Group):
 
     def __init__(self, rank: int, size: int, rendezvous: str, device: torch.device) -> None:
         super().__init__(rank, size)
-        self.device = device
+        self.device, self.token_rank = device, rank
         # Otherwise both listen on the machine's outward address.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -73,6 +86,19 @@ class DistributedGroup(Group):
         parts = x.new_empty(self.size, *x.shape)
         dist.all_gather(list(parts), x)
         return parts.transpose(0, 1).flatten(1)
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        dist.reduce_scatter_tensor(out, x)
+        return out
+
+    def gather_rows(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        outs = [part.new_empty(self.size * len(part), *part.shape[1:]) for part in parts]
+        # NCCL runs a group of collectives as one kernel. Bytes, because a group has one type and gloo has no FP8.
+        with dist.distributed_c10d._coalescing_manager():
+            for out, part in zip(outs, parts, strict=True):
+                dist.all_gather_into_tensor(out.view(-1).view(torch.uint8), part.view(-1).view(torch.uint8))
+        return outs
 
     def minimum(self, value: int) -> int:
         least = torch.tensor(value, device=self.device)

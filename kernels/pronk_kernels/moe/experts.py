@@ -16,54 +16,66 @@ from pronk_kernels.moe.routing import Routes
 from pronk_kernels.op import follow, jit, multiprocessors, op
 
 
-def experts_reference(x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, limit: float | None) -> Tensor:
-    def product(rows: Tensor, weight: Matrix, expert: int) -> Tensor:
+def experts_reference(
+    x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, limit: float | None, scales: Tensor | None = None
+) -> Tensor:
+    out_dtype = x.dtype if scales is None else torch.bfloat16
+
+    def product(rows: Matrix, weight: Matrix, expert: int) -> Tensor:
         if weight.scales is None:
-            dtype = x.dtype if down.scales is None else torch.float32  # what is quantised next is not rounded first
-            return plain_linear_reference(rows.to(dtype), weight.values[expert].to(dtype))
-        rounded = dequantize(quantize_reference(rows), block_rows=1)
+            dtype = out_dtype if down.scales is None else torch.float32  # what is quantised next is not rounded first
+            return plain_linear_reference(rows.values.to(dtype), weight.values[expert].to(dtype))
+        rounded = dequantize(quantize_reference(rows.values) if rows.scales is None else rows, block_rows=1)
         return F.linear(rounded, dequantize(Matrix(weight.values[expert], weight.scales[expert])))
 
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in sorted(set(routes.experts.flatten().tolist()) - {-1}):
         tokens, choices = torch.where(routes.experts == expert)
-        hidden = swiglu_reference(product(x[tokens], gate_up, expert), limit).values
+        rows = Matrix(x[tokens], None if scales is None else scales[tokens])
+        hidden = swiglu_reference(product(rows, gate_up, expert), limit)
         out.index_add_(0, tokens, product(hidden, down, expert) * routes.weights[tokens, choices, None])
-    return out.to(x.dtype)
+    return out.to(out_dtype)
 
 
 @op(reference=experts_reference)
-def experts(x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, limit: float | None) -> Tensor:
+def experts(
+    x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, limit: float | None, scales: Tensor | None = None
+) -> Tensor:
     """The weighted sum of each token's experts, in the same order on every run. Padding tokens get zeros.
 
     x: [tokens, hidden]. routes: contiguous. gate_up: [experts, 2 * width, hidden], gate rows first.
     down: [experts, hidden, width]. Each is FP8, or bf16 with sides that are multiples of 8. `limit` is SwiGLU's.
+    For an FP8 `gate_up`, x may be FP8 codes already, with contiguous `scales` [tokens, hidden / 128].
     """
     (count, hidden, width), (tokens, choices) = down.values.shape, routes.experts.shape
-    pairs, fp8, out = tokens * choices, gate_up.scales is not None, x.new_empty(x.shape)
+    pairs, fp8, rows = tokens * choices, gate_up.scales is not None, Matrix(x, scales)
+    if scales is not None and not (fp8 and scales.is_contiguous()):
+        raise ValueError("quantised x needs FP8 weights and row-major scales")
+    quantizing = fp8 and scales is None
+    out = x.new_empty(x.shape, dtype=x.dtype if scales is None else torch.bfloat16)
     if not tokens:
         return out
     k_bytes = hidden * gate_up.values.element_size(), width * down.values.element_size()
     first, second, sort = tile_experts(pairs, count, width, k_bytes, multiprocessors(x.device))
     if sort:
-        rows, groups, places, tickets = group(x, routes.experts, count, first, fp8)
+        rows, groups, places, tickets = group(rows, routes.experts, count, first, quantizing)
     else:
-        rows, groups = quantize.kernel(x) if fp8 else Matrix(x), Groups(routes.experts)
+        rows, groups = quantize.kernel(x) if quantizing else rows, Groups(routes.experts)
 
     # The routing weights go in between the products, where there are fewest values to scale.
     inner_rows = pairs if first.swapped else len(groups.experts) * first.rows
-    inner = empty_activations(x, inner_rows, width, down.scales is not None)
+    inner = empty_activations(out, inner_rows, width, down.scales is not None)
     if first.swapped:
         # Narrow tiles spread few experts over all SMs, but none holds the 128 columns that share an FP8 scale.
         parts = x.new_empty(first.splits, pairs, 2 * width, dtype=torch.float32)
-        multiply(rows, gate_up, Matrix(parts), first, groups, pairs_per_row=choices, early=fp8 and not sort)
+        multiply(rows, gate_up, Matrix(parts), first, groups, pairs_per_row=choices, early=quantizing and not sort)
         activate(parts, limit, routes.weights, inner)
     else:
         gate = Gate(limit, routes.weights)
         multiply(rows, gate_up, inner, first, groups, pairs_per_row=choices, gate=gate, ticket=tickets[0], early=False)
 
     # With one choice, as on a rank that was sent rows for its own experts, there is nothing to sum.
-    results = out if choices == 1 else x.new_empty(inner_rows, hidden)
+    results = out if choices == 1 else out.new_empty(inner_rows, hidden)
     if second.swapped:
         multiply(inner, down, Matrix(results), second, groups, pairs_per_row=1)
     else:

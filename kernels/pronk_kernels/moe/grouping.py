@@ -27,19 +27,25 @@ class Grouped(NamedTuple):
     tickets: Tensor  # [2, 4] zeros, a 16-byte aligned row for each product
 
 
-def group(x: Tensor, chosen: Tensor, experts: int, tiling: Tiling, fp8: bool) -> Grouped:
-    """Sorts `chosen` [tokens, choices], and quantises `x` if `fp8`. Pairs whose expert is -1 are in no tile."""
-    (tokens, width), total, rows = x.shape, chosen.numel(), tiling.rows
+def group(x: Matrix, chosen: Tensor, experts: int, tiling: Tiling, quantize: bool) -> Grouped:
+    """Sorts `chosen` [tokens, choices], and quantises `x` if asked. Pairs whose expert is -1 are in no tile."""
+    (tokens, width), total, rows = x.values.shape, chosen.numel(), tiling.rows
     tiles, sorters = min(total, (total + experts * (rows - 1)) // rows), triton.cdiv(total, PAIRS.value)
     groups = Groups(*(chosen.new_empty(size) for size in (tiles, tiles, tiles * rows, 1)))
     counters = (chosen.new_empty if sorters == 1 else chosen.new_zeros)(experts * APART.value)
     places, tickets = chosen.new_empty(total), chosen.new_empty(2, 4)
-    values = x.new_empty(tokens, width, dtype=FP8) if fp8 else x
-    scales = x.new_empty(tokens, width // BLOCK, dtype=torch.float32) if fp8 else None
+    plain = values = x.values
+    scales = x.scales
+    if quantize:
+        values, scales = (
+            plain.new_empty(tokens, width, dtype=FP8),
+            plain.new_empty(tokens, width // BLOCK, dtype=torch.float32),
+        )
+    work = (plain, values, scales) if quantize else (None, None, None)
     sizes = rows.bit_length() - 1, experts, triton.next_power_of_2(experts)
     sort = chosen, total, counters, places, tickets, groups, *sizes
-    programs = sorters + fp8 * triton.cdiv(tokens * width, GROUPS * BLOCK)
-    _rank[(programs,)](*sort, sorters == 1, x, values, scales, tokens, x.stride(0), width, GROUPS, launch_pdl=True)
+    programs = sorters + quantize * triton.cdiv(tokens * width, GROUPS * BLOCK)
+    _rank[(programs,)](*sort, sorters == 1, *work, tokens, plain.stride(0), width, GROUPS, launch_pdl=True)
     if sorters > 1:
         _place[(sorters,)](*sort, launch_pdl=True)
     if scales is not None and not tiling.swapped:
