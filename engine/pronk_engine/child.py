@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
+from socket import socket
 
 from pronk_engine.channel import Channel, ChannelClosed
 from pronk_engine.errors import StartupError
@@ -25,7 +25,7 @@ def run_child(main: Callable[[Channel, list[Channel]], None]) -> None:
     for descriptor in descriptors:
         # A compiler that inherited a channel would hold it open after this process died.
         os.set_inheritable(descriptor, False)
-    parent, *peers = (Channel(Connection(descriptor)) for descriptor in descriptors)
+    parent, *peers = (Channel(socket(fileno=descriptor)) for descriptor in descriptors)
     with reporting_failure(parent):
         main(parent, peers)
     # Wait to be killed. To exit would fail the other children too, and bury the first cause under theirs.

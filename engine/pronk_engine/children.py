@@ -10,13 +10,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from socket import socket, socketpair
 
-from pronk_engine.channel import Channel, ChannelClosed
+from pronk_engine.channel import Channel, ChannelClosed, Outbox
 from pronk_engine.config import EngineConfig
 from pronk_engine.errors import EngineError, StartupError
-from pronk_engine.messages import Command, Event, Failed, Progress, Ready, Report, StartRank, StartScheduler
+from pronk_engine.messages import Event, Failed, Progress, Ready, Report, StartRank, StartScheduler
 from pronk_engine.step import Capacity
 
 logger = logging.getLogger(__name__)
@@ -49,7 +48,7 @@ class Children:
         self._folder = tempfile.TemporaryDirectory(prefix="pronk-")
         try:
             with ExitStack() as links:
-                pipes = [[links.enter_context(end) for end in Pipe()] for _ in range(config.tensor_parallel_size)]
+                pipes = [[links.enter_context(end) for end in socketpair()] for _ in range(config.tensor_parallel_size)]
                 self._scheduler = self._spawn("The scheduler", "scheduler.process", [near for near, _ in pipes])
                 for rank, (_, far) in enumerate(pipes):
                     start = StartRank(config, rank, os.path.join(self._folder.name, "rendezvous"))
@@ -60,9 +59,9 @@ class Children:
             self.close()
             raise
 
-    def send(self, commands: list[Command]) -> None:
-        """Blocks until the scheduler has read the commands, or has died."""
-        self._scheduler.send(commands)
+    def open_outbox(self) -> Outbox:
+        """The way to send the scheduler lists of commands. Call it once."""
+        return Outbox(self._scheduler.channel)
 
     def receive(self) -> Progress | Ready | Report:
         """Waits for a message from any child. Raises EngineError when one has failed or died."""
@@ -91,8 +90,8 @@ class Children:
             child.channel.close()
         self._folder.cleanup()
 
-    def _spawn(self, name: str, module: str, peers: Sequence[Connection]) -> _Child:
-        ours, theirs = Pipe()
+    def _spawn(self, name: str, module: str, peers: Sequence[socket]) -> _Child:
+        ours, theirs = socketpair()
         with theirs:
             descriptors = [connection.fileno() for connection in (theirs, *peers)]
             process = subprocess.Popen(

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Self
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from pronk_engine.children import Children
 from pronk_engine.config import EngineConfig
 from pronk_engine.errors import EngineError
-from pronk_engine.messages import Abort, Command, Report, Submit
+from pronk_engine.messages import Abort, Report, Submit
 from pronk_engine.request import Completion, Output, SamplingParams
 from pronk_engine.stats import Stats
 from pronk_engine.step import Capacity
@@ -36,10 +37,8 @@ class Engine:
         self._ended: str | None = None  # why no more requests are taken
         self._accepting = threading.Lock()  # a request is opened wholly before the end, or not at all
         self._delivering = threading.RLock()
-        self._outbox: SimpleQueue[list[Command] | None] = SimpleQueue()
-        self._writer = threading.Thread(target=self._write, name="pronk-writer", daemon=True)
+        self._outbox = self._children.open_outbox()
         self._reader = threading.Thread(target=self._read, name="pronk-reader", daemon=True)
-        self._writer.start()
         self._reader.start()
 
     def __enter__(self) -> Self:
@@ -63,10 +62,14 @@ class Engine:
         """Why the engine stopped by itself. None while it runs, and after a plain `close`."""
         return None if self._ended == _CLOSED else self._ended
 
-    def check(self, prompt: Sequence[int], sampling: SamplingParams) -> None:
-        """Raises what `submit` would: InvalidRequest or EngineError."""
-        checked_request(prompt, sampling, self.capacity)
+    def check(self, prompt: Sequence[int], sampling: SamplingParams) -> Sequence[int]:
+        """Raises what `submit` would: InvalidRequest or EngineError.
+
+        Returns a packed copy of the prompt, which `submit` takes without a Python object for each token.
+        """
+        packed, _ = checked_request(prompt, sampling, self.capacity)
         self._check_running()
+        return packed
 
     def submit(self, prompt: Sequence[int], sampling: SamplingParams, deliver: Callable[[Output], None]) -> int:
         """Queues a request without blocking, and returns its id.
@@ -119,11 +122,11 @@ class Engine:
             raise EngineError(self._ended)
 
     def _enqueue(
-        self, requests: list[tuple[list[int], SamplingParams]], deliver: Callable[[Output], None]
+        self, requests: "list[tuple[array[int], SamplingParams]]", deliver: Callable[[Output], None]
     ) -> list[int]:
         with self._accepting:
             self._check_running()
-            commands: list[Command] = [Submit(next(self._ids), *request) for request in requests]
+            commands = [Submit(next(self._ids), prompt.tobytes(), sampling) for prompt, sampling in requests]
             ids = [command.request_id for command in commands]
             self._open.update(dict.fromkeys(ids, deliver))
             self._outbox.put(commands)
@@ -135,15 +138,6 @@ class Engine:
             reason = self._ended = self._ended or reason
         self._children.kill()
         return reason
-
-    def _write(self) -> None:
-        while (commands := self._outbox.get()) is not None:
-            # What piled up during the last send goes as one message, and so can join one step.
-            for _ in range(self._outbox.qsize()):
-                if (more := self._outbox.get()) is None:
-                    return
-                commands += more
-            self._children.send(commands)
 
     def _read(self) -> None:
         try:
@@ -157,8 +151,7 @@ class Engine:
         self._stats = replace(self._stats, running=0, waiting=0, pages_in_use=0)
         for request_id in list(self._open):
             self._deliver(Output(request_id, None, error=reason))
-        self._outbox.put(None)
-        self._writer.join()
+        self._outbox.close()
         self._children.close()
 
     def _deliver(self, output: Output) -> None:

@@ -25,7 +25,7 @@ class StartScheduler(_Message, frozen=True):
 
 class Submit(_Message, frozen=True):
     request_id: int
-    prompt: list[int]
+    prompt: bytes  # the contents of an `array("I")`
     sampling: SamplingParams
 
 

@@ -1,10 +1,12 @@
 """Checks a caller's config and requests, so that nothing it passes can crash a child process."""
 
-import operator
 import reprlib
+from array import array
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from numbers import Integral, Real
 from typing import Any, get_args
+
+import numpy as np
 
 from pronk_engine.config import Device, DType, EngineConfig, LoadFormat
 from pronk_engine.errors import ContextLengthExceeded, InvalidRequest, StartupError
@@ -47,8 +49,8 @@ def check_config(config: EngineConfig) -> None:
 
 def checked_request(
     prompt: Sequence[int], sampling: SamplingParams, capacity: Capacity
-) -> tuple[list[int], SamplingParams]:
-    """Copies of the prompt and the sampling parameters in plain Python numbers, or InvalidRequest."""
+) -> "tuple[array[int], SamplingParams]":
+    """A packed copy of the prompt and one of the sampling parameters in plain Python numbers, or InvalidRequest."""
     if not isinstance(prompt, Sized) or len(prompt) == 0:
         raise InvalidRequest("The prompt must be a sequence of at least one token id.", "prompt")
     if not isinstance(sampling, SamplingParams):
@@ -129,12 +131,13 @@ def _number(param: str, value: Any, low: float, high: float) -> float:
     return float(value)
 
 
-def _token_ids(param: str, values: Iterable[int], vocab_size: int) -> list[int]:
+def _token_ids(param: str, values: Iterable[int], vocab_size: int) -> "array[int]":
     message = f"{param} takes token ids, which for this model are integers from 0 to {vocab_size - 1}."
     try:
-        ids = list(map(operator.index, values))
-    except TypeError:
+        # `array` would take bytes for its own contents, not for a sequence of ids.
+        ids = array("I", values if isinstance(values, list | array) else list(values))
+    except (TypeError, OverflowError):
         raise InvalidRequest(message, param) from None
-    if ids and not (min(ids) >= 0 and max(ids) < vocab_size):
+    if ids and np.frombuffer(ids, np.uint32).max() >= vocab_size:
         raise InvalidRequest(message, param)
     return ids

@@ -1,4 +1,4 @@
-"""The routes. Whatever takes time in proportion to a body runs in a thread, to keep the event loop free."""
+"""The routes. Whatever can take long runs in a thread, to keep the event loop free."""
 
 import asyncio
 
@@ -10,11 +10,14 @@ from starlette.types import Receive, Scope, Send
 
 from pronk_server import edge
 from pronk_server.chat import ChatJob
-from pronk_server.completions import CompletionJob
+from pronk_server.completions import CompletionJob, is_plain
 from pronk_server.errors import ApiError, engine_failed, server_failed
 from pronk_server.replies import reply
-from pronk_server.schema import DetokenizeBody, TokenizeBody
+from pronk_server.schema import CompletionBody, DetokenizeBody, TokenizeBody
 from pronk_server.service import Service
+
+# A body of this size takes about a millisecond to parse. Going to a thread and back can take as long.
+SMALL_BODY_BYTES = 2**17
 
 
 class App:
@@ -25,8 +28,9 @@ class App:
         self._api = api = FastAPI(openapi_url=None)
         for kind in (ApiError, HTTPException, Exception):
             api.add_exception_handler(kind, _error_response)
-        api.post("/v1/chat/completions")(self._chat)
-        api.post("/v1/completions")(self._complete)
+        # Plain routes skip FastAPI's search for dependencies, which the first token would wait for.
+        api.add_route("/v1/chat/completions", self._chat, ["POST"])
+        api.add_route("/v1/completions", self._complete, ["POST"])
         api.get("/v1/models")(self._models)
         api.get("/health")(self._health)
         api.get("/metrics")(self._metrics)
@@ -49,7 +53,14 @@ class App:
 
     async def _complete(self, request: Request) -> Response:
         arrival: edge.Arrival = request.state.arrival
-        return await reply(await asyncio.to_thread(CompletionJob, self._ready(), arrival.body), arrival)
+        service, raw = self._ready(), arrival.body
+        if len(raw) > SMALL_BODY_BYTES:
+            job = await asyncio.to_thread(lambda: CompletionJob(service, service.parse(raw, CompletionBody)))
+        elif is_plain(body := service.parse(raw, CompletionBody)):
+            job = CompletionJob(service, body)
+        else:
+            job = await asyncio.to_thread(CompletionJob, service, body)
+        return await reply(job, arrival)
 
     async def _models(self) -> Response:
         service = self._ready()

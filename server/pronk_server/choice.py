@@ -1,5 +1,7 @@
 """One choice of a request: the engine's outputs for it, turned into text."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from pronk_engine import FinishReason, Logprobs, Output, Prefill, SamplingParams
@@ -21,7 +23,12 @@ class Delta(Struct, gc=False):
 
 class Choice:
     def __init__(
-        self, index: int, prompt: list[int], sampling: SamplingParams, detokenizer: Detokenizer | None, stops: list[str]
+        self,
+        index: int,
+        prompt: Sequence[int],
+        sampling: SamplingParams,
+        detokenizer: Detokenizer | None,
+        stops: list[str],
     ) -> None:
         self.index = index
         self.prompt = prompt

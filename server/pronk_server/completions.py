@@ -25,8 +25,7 @@ class CompletionJob(Job):
     continues_prompt = True
     default_max_tokens = 16
 
-    def __init__(self, service: Service, raw: bytes) -> None:
-        body = service.parse(raw, CompletionBody)
+    def __init__(self, service: Service, body: CompletionBody) -> None:
         if body.suffix:
             raise unsupported("Filling in the middle", "suffix")
         if body.best_of not in (None, 1, body.n):
@@ -58,7 +57,7 @@ class CompletionJob(Job):
         if self.body.return_token_ids:
             choice["token_ids"] = [delta.token for delta in deltas if delta.token is not None]
             if first.prefill:
-                choice["prompt_token_ids"] = self.choices[first.index].prompt
+                choice["prompt_token_ids"] = self.prompts[first.index // self.n]
         return choice
 
     def _logprobs(self, deltas: list[Delta], echo: _Echo | None) -> Json:
@@ -84,13 +83,18 @@ class CompletionJob(Job):
         return _Echo(text, [max(start - added, 0) for start in starts])
 
 
+def is_plain(body: CompletionBody) -> bool:
+    """Whether the job is one choice for one prompt of token ids, and so takes less time to make than to parse."""
+    return isinstance(body.prompt, list) and isinstance(body.prompt[0], int) and not body.echo and body.n in (None, 1)
+
+
 def _split_prompts(body: CompletionBody) -> list[str | list[int]]:
     prompts: list[str | list[int]]
     if isinstance(body.prompt, str):
         prompts = [body.prompt]
-    elif (kinds := set(map(type, body.prompt))) == {int}:
-        prompts = [cast(list[int], body.prompt)]
-    elif int not in kinds:
+    elif isinstance(body.prompt[0], int):
+        prompts = [cast(list[int], body.prompt)]  # the engine's check refuses any entry that is no id
+    elif int not in map(type, body.prompt):
         prompts = cast(list[str | list[int]], body.prompt)
     else:
         raise ApiError("`prompt` must be a string, a list of token ids, or a list of either.", "prompt")

@@ -141,7 +141,7 @@ class Generation:
         if self.timings is None:
             simulated = self._job.service.config.simulate_tp is not None
             self.timings = Timings.measure(self._arrival.time, running.submitted_at, prefill, now, simulated=simulated)
-            self._metrics.observe_first_token(self.timings)
+            asyncio.get_running_loop().call_soon(self._metrics.observe_first_token, self.timings)  # after its chunk
         # A prompt counts once, however many samples it has.
         choice = running.choice
         if (prompt_index := choice.index // self._job.n) not in self._prompts_read:

@@ -1,6 +1,7 @@
 """A request, checked and tokenized, in the form that both generating routes share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ Json = dict[str, Any]
 
 
 class Job(ABC):
-    """What to generate and how to word it. Making one can take seconds, so it is done off the event loop."""
+    """What to generate and how to word it. Making one can take seconds."""
 
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
@@ -77,17 +78,17 @@ class Job(ABC):
         return replace(sampling, max_tokens=default if fits else None)
 
     def _add_choices(self, prompt: list[int], sampling: SamplingParams) -> None:
-        self._check(prompt, sampling)
+        packed = self._check(prompt, sampling)
         stops = [self.body.stop] if isinstance(self.body.stop, str) else self.body.stop or []
         tokenizer = self.service.tokenizer
         for sample in range(self.n):
             seeded = replace(sampling, seed=choice_seed(sampling.seed, sample))
             detokenizer = Detokenizer(tokenizer, prompt if self.continues_prompt else ()) if tokenizer else None
-            self.choices.append(Choice(len(self.choices), prompt, seeded, detokenizer, stops))
+            self.choices.append(Choice(len(self.choices), packed, seeded, detokenizer, stops))
 
-    def _check(self, prompt: list[int], sampling: SamplingParams) -> None:
+    def _check(self, prompt: list[int], sampling: SamplingParams) -> Sequence[int]:
         try:
-            self.service.engine.check(prompt, sampling)
+            return self.service.engine.check(prompt, sampling)
         except InvalidRequest as error:
             limit = "max_tokens" if self.body.max_completion_tokens is None else "max_completion_tokens"
             param = {"prompt": self.prompt_param, "max_tokens": limit}.get(error.param, error.param)

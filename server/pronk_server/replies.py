@@ -37,11 +37,12 @@ async def reply(job: Job, arrival: Arrival) -> Response:
 
 
 async def _events(job: Job, arrival: Arrival) -> AsyncGenerator[bytes]:
-    """Events that are ready together go out in one write."""
+    """Yields as soon as the job is submitted, and then the events that are ready together, for one write."""
     generation = Generation(job, arrival)
     events = _Events(job, generation)
     try:
         async with generation:
+            yield b""
             while not generation.finished:
                 for delta in await generation.wait():
                     scored = delta.prefill and delta.prefill.logprobs  # wording a whole prompt's scores is slow
@@ -106,4 +107,9 @@ class _EventStream(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._events):
-            await self.stream_response(send)
+            first = await anext(self._events)  # before the headers, so that the engine does not wait for those
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            await send({"type": "http.response.body", "body": first, "more_body": True})
+            async for events in self._events:
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+            await send({"type": "http.response.body"})

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
@@ -234,6 +235,19 @@ def test_a_bad_prompt_is_refused(engine: Engine, prompt) -> None:
     with pytest.raises(InvalidRequest) as caught:
         engine.check(prompt, SHORT)
     assert caught.value.param == "prompt"
+
+
+def test_any_sequence_of_ids_is_a_prompt_and_check_returns_a_copy(engine: Engine) -> None:
+    ids = [1, 0, 0, 0]
+    packed = engine.check(ids, SHORT)
+
+    for prompt in (bytes(ids), tuple(ids), np.array(ids), array("q", ids), packed):
+        assert list(engine.check(prompt, SHORT)) == ids
+    assert engine.check(packed, SHORT) is not packed
+    assert engine.generate([packed], SHORT)[0].tokens == engine.generate([ids], SHORT)[0].tokens
+    packed[0] = VOCABULARY
+    with pytest.raises(InvalidRequest):
+        submit(engine, packed, SHORT)
 
 
 @pytest.mark.parametrize(

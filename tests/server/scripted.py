@@ -52,13 +52,13 @@ class ScriptedEngine:
     def check(self, prompt, sampling):
         if self.failure:
             raise EngineError(self.failure)
-        return checked_request(prompt, sampling, self.capacity)
+        return checked_request(prompt, sampling, self.capacity)[0]
 
     def submit(self, prompt, sampling, deliver):
-        prompt, sampling = self.check(prompt, sampling)
+        prompt, sampling = checked_request(self.check(prompt, sampling), sampling, self.capacity)
         with self._lock:
             request_id = next(self._ids)
-            self.submitted.append((prompt, sampling))
+            self.submitted.append((list(prompt), sampling))
             self._open[request_id] = self._outputs(request_id, prompt, sampling), deliver
         return request_id
 

@@ -100,6 +100,35 @@ def test_health_answers_while_a_prompt_is_tokenized(client, engine, tokenizer, m
         assert slow.result().status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("fields", "on_the_loop"),
+    [
+        ({"prompt": [5] * 13_312}, True),
+        ({"prompt": [5] * 100_000}, False),
+        ({"prompt": [[5], [6]]}, False),
+        ({"prompt": [5], "n": 2}, False),
+        ({"prompt": [5], "echo": True}, False),
+    ],
+)
+def test_only_one_short_prompt_of_ids_is_checked_on_the_event_loop(app, client, monkeypatch, fields, on_the_loop):
+    threads = []
+    with scripted(app, None, max_model_len=2**17) as engine:
+        check = engine.check
+        monkeypatch.setattr(engine, "check", lambda *args: threads.append(threading.current_thread()) or check(*args))
+
+        assert client.http.post(COMPLETIONS, json=fields).status_code == 200
+
+    assert (threads[0].name == "http") == on_the_loop
+
+
+def test_a_streams_headers_do_not_wait_for_its_first_token(client, engine):
+    engine.hold_after = 0
+
+    with client.http.stream("POST", COMPLETIONS, json={"prompt": [5], "stream": True}, timeout=5) as response:
+        assert response.status_code == 200
+        assert len(engine.submitted) == 1
+
+
 def test_the_parts_of_the_ttft_sum_to_it_in_replies_and_histograms(client, engine):
     *chunks, finishing, usage = client.chunks(CHAT, messages=HELLO, stream_options={"include_usage": True})
     both = finishing["timings"], client.complete().timings

@@ -26,7 +26,8 @@ def main(parent: Channel, peers: list[Channel]) -> None:
     def collect() -> None:
         with reporting_failure(parent):
             while True:
-                result = launched.get()()
+                wait = launched.get()  # kept until after the send, since freeing its tensors calls the driver
+                result = wait()
                 if reports:
                     scheduler.send(result)
 

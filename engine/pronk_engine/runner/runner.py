@@ -53,8 +53,10 @@ class Runner:
         for admission in step.admissions:
             self.cache.restore(admission.slot, admission.snapshot)
             self.forward.clear(admission.slot)
+        hidden = self.forward(step.chunks)
+        for admission in step.admissions:  # only now, when the device has work to hide these copies behind
             self.head.admit(admission)
-        return self.head(self.forward(step.chunks), step.chunks)
+        return self.head(hidden, step.chunks)
 
     def _compile(self, progress: Progress) -> int:
         """Runs every kind of batch once. Returns the bytes that the rank needs for all but its cache."""

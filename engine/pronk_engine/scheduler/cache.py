@@ -1,6 +1,5 @@
 """Gives requests their slots, pages and snapshots, and reuses what earlier requests computed."""
 
-from array import array
 from hashlib import sha256
 
 from pronk_engine.scheduler.pages import PagePool
@@ -126,7 +125,7 @@ class Cache:
             return
         size, digests = self._page_size, request.digests
         for start in range(len(digests) * size, len(request.tokens) - size + 1, size):
-            page = array("i", request.tokens[start : start + size]).tobytes()
+            page = request.tokens[start : start + size].tobytes()
             digests.append(sha256((digests[-1] if digests else b"") + page).digest())
 
     def _digest_at(self, request: Request, position: int) -> bytes:

@@ -1,6 +1,7 @@
 """The scheduler's process: takes the caller's commands and rank 0's results, and sends out steps."""
 
 import selectors
+from array import array
 
 from pronk_engine.channel import Channel
 from pronk_engine.child import run_child
@@ -18,25 +19,35 @@ def main(caller: Channel, ranks: list[Channel]) -> None:
     for channel in (caller, ranks[0]):
         selector.register(channel, selectors.EVENT_READ)
 
-    while True:
-        outputs: list[Output] = []
-        for key, _ in selector.select():
-            if key.fileobj is not caller:
-                outputs = scheduler.complete(ranks[0].receive(StepResult))
-                continue
-            for command in caller.receive(list[Command]):
-                if isinstance(command, Submit):
-                    scheduler.add(command.request_id, command.prompt, command.sampling)
-                else:
-                    scheduler.abort(command.request_id)
-        # These sends cannot deadlock: the ranks and the caller each read on a thread that does not write.
-        while (step := scheduler.plan()) is not None:
-            for rank in ranks:
-                rank.send(step)
+    # No send here can deadlock: the ranks and the caller each read on a thread that never waits to write.
+    def report(outputs: list[Output]) -> None:
+        nonlocal reported
         stats = scheduler.stats
         if outputs or stats != reported:
             caller.send(Report(outputs, stats))
             reported = stats
+
+    while True:
+        # Read what has piled up, so that it can join one step, but no more than a step could admit.
+        for count in range(start.capacity.max_num_seqs):
+            if not (ready := selector.select(0 if count else None)):
+                break
+            if any(key.fileobj is not caller for key, _ in ready):
+                report(scheduler.complete(ranks[0].receive(StepResult)))
+            else:
+                _obey(scheduler, caller.receive(list[Command]))
+        while (step := scheduler.plan()) is not None:
+            for rank in ranks:
+                rank.send(step)
+        report([])
+
+
+def _obey(scheduler: Scheduler, commands: list[Command]) -> None:
+    for command in commands:
+        if isinstance(command, Submit):
+            scheduler.add(command.request_id, array("I", command.prompt), command.sampling)
+        else:
+            scheduler.abort(command.request_id)
 
 
 if __name__ == "__main__":

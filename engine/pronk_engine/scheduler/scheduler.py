@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -66,7 +67,7 @@ class Scheduler:
             id=request_id,
             sampling=replace(sampling, seed=seed, stop_token_ids=tuple(sorted(stop_tokens))),
             stop_tokens=stop_tokens,
-            tokens=list(prompt),
+            tokens=array("I", prompt),
             prompt_length=len(prompt),
             max_length=context if sampling.max_tokens is None else min(context, len(prompt) + sampling.max_tokens),
         )
@@ -154,7 +155,7 @@ class Scheduler:
                 request.cached_tokens = request.planned
                 self._prefix_hits += request.planned
                 self._prefix_queries += request.prompt_length if self.cache.reuses_prefixes else 0
-            history = request.tokens.copy() if request.sampling.penalises else []
+            history = request.tokens.tolist() if request.sampling.penalises else []
             plan.step.admissions.append(
                 Admission(request.slot, request.sampling, request.prompt_length, history, snapshot)
             )
@@ -171,10 +172,10 @@ class Scheduler:
                 slot=request.slot,
                 start=start,
                 count=end - start,
-                tokens=request.tokens[start:end],  # empty while the token is still being sampled
+                tokens=request.tokens[start:end].tolist(),  # empty while the token is still being sampled
                 new_pages=request.pages[request.pages_sent : pages],
                 sample=request.prefill_end <= end < request.max_length,
-                scored=request.tokens[start + 1 : min(end + 1, request.prompt_length)] if scored else [],
+                scored=request.tokens[start + 1 : min(end + 1, request.prompt_length)].tolist() if scored else [],
                 snapshot_at=snapshot_at,
                 snapshot_slot=snapshot_slot,
             )

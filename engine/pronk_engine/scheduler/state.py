@@ -1,5 +1,6 @@
 """All that the scheduler knows of one request."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from pronk_engine.request import Logprobs, SamplingParams
@@ -10,7 +11,7 @@ class Request:
     id: int
     sampling: SamplingParams
     stop_tokens: frozenset[int]
-    tokens: list[int]  # the prompt, then the reply as far as results have come back
+    tokens: "array[int]"  # the prompt, then the reply as far as results have come back
     prompt_length: int
     max_length: int  # of prompt and reply together
     digests: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
