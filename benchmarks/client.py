@@ -1,16 +1,17 @@
 """Starts a server, and times streamed requests to it from the client's side."""
 
-import asyncio
 import json
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from http.client import HTTPConnection
 from typing import Any
-
-import httpx
+from urllib.parse import urlsplit
 
 
 @dataclass
@@ -33,10 +34,12 @@ def serving(command: list[str], url: str) -> Iterator[float]:
     with subprocess.Popen(command, stdout=sys.stderr) as server:
         try:
             while server.poll() is None:
-                with suppress(httpx.TransportError):
-                    if httpx.get(f"{url}/health").is_success:
-                        yield time.perf_counter() - started
-                        return
+                ready = False
+                with suppress(OSError), closing(HTTPConnection(urlsplit(url).netloc, timeout=5)) as connection:
+                    ready = _is_healthy(connection)
+                if ready:
+                    yield time.perf_counter() - started
+                    return
                 time.sleep(0.25)
             raise SystemExit(f"{' '.join(command)} exited with {server.returncode}")
         finally:
@@ -44,22 +47,36 @@ def serving(command: list[str], url: str) -> Iterator[float]:
 
 
 def send_together(url: str, bodies: list[dict[str, Any]]) -> list[Stream]:
-    async def send(client: httpx.AsyncClient, body: dict[str, Any]) -> Stream:
-        stream = Stream(time.perf_counter())
-        options = {"stream": True, "stream_options": {"include_usage": True}}
-        async with client.stream("POST", url, json=body | options) as response:
-            if response.is_error:
-                raise SystemExit(f"{response.status_code}: {(await response.aread()).decode()}")
-            async for line in response.aiter_lines():
-                if line.startswith("data: {"):
-                    _record(stream, json.loads(line.removeprefix("data: ")))
+    """Each clock starts just before the request's first byte is written, with its JSON already encoded.
+
+    Connections are kept alive from an earlier request, as an SDK's are.
+    """
+    address, connected = urlsplit(url), threading.Barrier(len(bodies), timeout=60)
+
+    def send(body: dict[str, Any]) -> Stream:
+        payload = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
+        with closing(HTTPConnection(address.netloc, timeout=600)) as connection:
+            _is_healthy(connection)
+            connected.wait()
+            stream = Stream(time.perf_counter())
+            connection.request("POST", address.path, payload, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            if response.status != 200:
+                raise SystemExit(f"{response.status}: {response.read().decode()}")
+            for line in response:
+                if line.startswith(b"data: {"):
+                    _record(stream, json.loads(line.removeprefix(b"data: ")))
         return stream
 
-    async def send_all() -> list[Stream]:
-        async with httpx.AsyncClient(timeout=600, limits=httpx.Limits(max_connections=None)) as client:
-            return await asyncio.gather(*(send(client, body) for body in bodies))
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        return list(pool.map(send, bodies))
 
-    return asyncio.run(send_all())
+
+def _is_healthy(connection: HTTPConnection) -> bool:
+    connection.request("GET", "/health")
+    response = connection.getresponse()
+    response.read()
+    return response.status == 200
 
 
 def _record(stream: Stream, chunk: dict[str, Any]) -> None:

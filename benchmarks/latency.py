@@ -1,52 +1,127 @@
 """Start-up time, TTFT and time per token, through HTTP, on random token ids.
 
-Usage: python benchmarks/latency.py MODEL [flags of pronk serve]
+Usage: python benchmarks/latency.py MODEL [parts] [flags of pronk serve]
+
+Only the parts that are named run. Naming none means
+--prompts 1024 13312 --cached 13312 12288 --long 131072 13312 --batches 1 16 64
 """
 
 import argparse
 import random
 import sys
 from statistics import median
+from typing import NamedTuple
 
 from client import Stream, send_together, serving
 
+PARTS = {"prompts": [1024, 13_312], "cached": [13_312, 12_288], "long": [131_072, 13_312], "batches": [1, 16, 64]}
 TOKENS = 128  # timed in each stream
+LONG_REPEATS = 2
+
+
+class Ttft(NamedTuple):
+    """Medians, in milliseconds."""
+
+    measured: float
+    links: float  # modelled, under --simulate-tp
+
+
+class Benchmark:
+    def __init__(self, url: str, repeats: int) -> None:
+        self._url, self._repeats = url, repeats
+        self._rng = random.Random(0)
+        self._uncached: dict[int, Ttft] = {}
+        self._complete([self._ids(1)], 1)  # a server's first request is slow
+
+    def uncached(self, length: int, repeats: int | None = None) -> Ttft:
+        """TTFT with no prefix hit. Each length is measured once."""
+        if length not in self._uncached:
+            self._uncached[length] = self._ttft([], length, repeats or self._repeats)
+        return self._uncached[length]
+
+    def cached(self, length: int, cached: int) -> None:
+        """TTFT after a prefix hit, beside that of a prompt with as many tokens to compute."""
+        base, prefix = self.uncached(length - cached), self._ids(cached)
+        # Slot state is saved at a prompt's last page boundary that leaves a token to compute.
+        self._complete([prefix + self._ids(1)], 1)
+        hit = self._ttft(prefix, length, self._repeats)
+        print(f"  {_ratio(hit, base)} the TTFT of {length - cached} tokens", flush=True)
+
+    def long(self, length: int, base_length: int) -> None:
+        """TTFT for each prompt token, beside that of a shorter prompt."""
+        base = Ttft(*(ms / base_length for ms in self.uncached(base_length)))
+        each = Ttft(*(ms / length for ms in self.uncached(length, min(self._repeats, LONG_REPEATS))))
+        print(
+            f"  {each.measured * 1e3:.2f} us a token (modelled links {each.links * 1e3:.2f}): {_ratio(each, base)} "
+            f"the {base.measured * 1e3:.2f} us of {base_length} tokens",
+            flush=True,
+        )
+
+    def decode(self, batch: int, context: int) -> None:
+        streams = self._complete([self._ids(context) for _ in range(batch)], TOKENS + 2 * batch + 8)
+        # Time only the steps in which the whole batch decodes: after the last prefill, before the first finish.
+        begin, end = max(s.arrivals[4] for s in streams), min(s.arrivals[-1] for s in streams)
+        windows = [[at for at in stream.arrivals if begin <= at <= end] for stream in streams]
+        step = median((window[-1] - window[0]) / (len(window) - 1) for window in windows)
+        print(f"batch {batch}, context {context}: {step * 1e3:.2f} ms a token", flush=True)
+
+    def _ttft(self, prefix: list[int], length: int, repeats: int) -> Ttft:
+        cached = len(prefix)
+        streams = [self._complete([prefix + self._ids(length - cached)], 2, cached)[0] for _ in range(repeats)]
+        times = [stream.ttft_ms for stream in streams]
+        parts = {key: median(stream.timings[key] for stream in streams) for key in streams[0].timings}
+        ttft = Ttft(median(times), parts.pop("modelled_link_ms", 0.0))
+        print(
+            f"TTFT, {length} tokens, {cached} cached: {ttft.measured:.1f} ms (first {times[0]:.1f}, "
+            f"range {min(times):.1f}-{max(times):.1f}), modelled links {ttft.links:.1f} ms; "
+            f"the server's {', '.join(f'{key} {ms:.2f}' for key, ms in parts.items())}",
+            flush=True,
+        )
+        return ttft
+
+    def _ids(self, count: int) -> list[int]:
+        return self._rng.choices(range(32_000), k=count)
+
+    def _complete(self, prompts: list[list[int]], max_tokens: int, cached: int = 0) -> list[Stream]:
+        sampling = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 1.0, "top_p": 0.95}
+        streams = send_together(f"{self._url}/v1/completions", [{"prompt": prompt, **sampling} for prompt in prompts])
+        for stream in streams:
+            assert len(stream.arrivals) == max_tokens
+            found = stream.usage["prompt_tokens_details"]["cached_tokens"]
+            assert found == cached, f"{found} tokens were cached, not {cached}"
+        return streams
+
+
+def _ratio(ttft: Ttft, base: Ttft) -> str:
+    return f"{ttft.measured / base.measured:.2f} times ({sum(ttft) / sum(base):.2f} with modelled links)"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--prompts", type=int, nargs="*", default=[1024, 13_312], help="lengths for TTFT")
-    parser.add_argument("--batches", type=int, nargs="*", default=[1, 16, 64], help="sizes for time per token")
-    parser.add_argument("--context", type=int, default=2048, help="prompt length for time per token")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser = argparse.ArgumentParser(
+        description=__doc__, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--prompts", type=int, nargs="+", metavar="LENGTH", help="TTFT with no prefix hit")
+    parser.add_argument("--cached", type=int, nargs=2, metavar=("LENGTH", "CACHED"), help="TTFT, whole pages cached")
+    parser.add_argument("--long", type=int, nargs=2, metavar=("LENGTH", "BASE"), help="TTFT for each prompt token")
+    parser.add_argument("--batches", type=int, nargs="+", metavar="SIZE", help="time per generated token")
+    parser.add_argument("--context", type=int, default=2048, help="prompt length for --batches")
+    parser.add_argument("--repeats", type=int, default=7, help=f"of each TTFT; at most {LONG_REPEATS} for --long")
     parser.add_argument("--port", default="8123")
     args, flags = parser.parse_known_args()
-    url, rng = f"http://127.0.0.1:{args.port}", random.Random(0)
-
-    def complete(batch: int, length: int, max_tokens: int) -> list[Stream]:
-        sampling = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 1.0, "top_p": 0.95}
-        bodies = [{"prompt": rng.choices(range(32_000), k=length), **sampling} for _ in range(batch)]
-        streams = send_together(f"{url}/v1/completions", bodies)
-        assert all(len(stream.arrivals) == max_tokens for stream in streams)
-        assert not any(stream.usage["prompt_tokens_details"]["cached_tokens"] for stream in streams)
-        return streams
+    parts = {name: sizes for name in PARTS if (sizes := getattr(args, name))} or PARTS
+    url = f"http://127.0.0.1:{args.port}"
 
     with serving([sys.executable, "-m", "pronk_server", "serve", "--port", args.port, *flags], url) as seconds:
         print(f"ready in {seconds:.1f} s", flush=True)
-        complete(1, 1, 1)  # the HTTP client's first request is slow
-        for length in args.prompts:
-            streams = [complete(1, length, 2)[0] for _ in range(args.repeats)]
-            times = [stream.ttft_ms for stream in streams]
-            parts = ", ".join(f"{key} {median(s.timings[key] for s in streams):.1f}" for key in streams[0].timings)
-            spread = f"first {times[0]:.1f}, range {min(times):.1f}-{max(times):.1f}"
-            print(f"TTFT, {length} tokens: {median(times):.1f} ms ({spread}); the server's {parts}", flush=True)
-        for batch in args.batches:
-            streams = complete(batch, args.context, TOKENS + 2 * batch + 8)
-            # Time only the steps in which the whole batch decodes: after the last prefill, before the first finish.
-            begin, end = max(s.arrivals[4] for s in streams), min(s.arrivals[-1] for s in streams)
-            windows = [[at for at in stream.arrivals if begin <= at <= end] for stream in streams]
-            step = median((window[-1] - window[0]) / (len(window) - 1) for window in windows)
-            print(f"batch {batch}, context {args.context}: {step * 1e3:.2f} ms a token", flush=True)
+        benchmark = Benchmark(url, args.repeats)
+        for length in parts.get("prompts", []):
+            benchmark.uncached(length)
+        if "cached" in parts:
+            benchmark.cached(*parts["cached"])
+        if "long" in parts:
+            benchmark.long(*parts["long"])
+        for batch in parts.get("batches", []):
+            benchmark.decode(batch, args.context)
 
 
 if __name__ == "__main__":
