@@ -27,6 +27,16 @@ class Grouped(NamedTuple):
     tickets: Tensor  # [2, 4] zeros, a 16-byte aligned row for each product
 
 
+class Sort(NamedTuple):
+    """What the sorting kernels work on, all int32."""
+
+    chosen: Tensor  # [pairs]
+    counters: Tensor  # [experts x APART]
+    places: Tensor  # between two launches, each pair's rank within its expert
+    tickets: Tensor
+    groups: Groups
+
+
 def group(x: Matrix, chosen: Tensor, experts: int, tiling: Tiling, quantize: bool) -> Grouped:
     """Sorts `chosen` [tokens, choices], and quantises `x` if asked. Pairs whose expert is -1 are in no tile."""
     (tokens, width), total, rows = x.values.shape, chosen.numel(), tiling.rows
@@ -34,18 +44,15 @@ def group(x: Matrix, chosen: Tensor, experts: int, tiling: Tiling, quantize: boo
     groups = Groups(*(chosen.new_empty(size) for size in (tiles, tiles, tiles * rows, 1)))
     counters = (chosen.new_empty if sorters == 1 else chosen.new_zeros)(experts * APART.value)
     places, tickets = chosen.new_empty(total), chosen.new_empty(2, 4)
-    plain = values = x.values
-    scales = x.scales
+    values, scales = x
     if quantize:
-        values, scales = (
-            plain.new_empty(tokens, width, dtype=FP8),
-            plain.new_empty(tokens, width // BLOCK, dtype=torch.float32),
-        )
-    work = (plain, values, scales) if quantize else (None, None, None)
+        values = chosen.new_empty(tokens, width, dtype=FP8)
+        scales = chosen.new_empty(tokens, width // BLOCK, dtype=torch.float32)
+    work = (x.values, values, scales) if quantize else (None, None, None)
     sizes = rows.bit_length() - 1, experts, triton.next_power_of_2(experts)
-    sort = chosen, total, counters, places, tickets, groups, *sizes
+    sort = Sort(chosen, counters, places, tickets, groups), total, *sizes
     programs = sorters + quantize * triton.cdiv(tokens * width, GROUPS * BLOCK)
-    _rank[(programs,)](*sort, sorters == 1, *work, tokens, plain.stride(0), width, GROUPS, launch_pdl=True)
+    _rank[(programs,)](*sort, sorters == 1, *work, tokens, x.values.stride(0), width, GROUPS, launch_pdl=True)
     if sorters > 1:
         _place[(sorters,)](*sort, launch_pdl=True)
     if scales is not None and not tiling.swapped:
@@ -59,12 +66,8 @@ def group(x: Matrix, chosen: Tensor, experts: int, tiling: Tiling, quantize: boo
 
 @jit("total", "log_rows", "tokens")
 def _rank(
-    chosen: tl.tensor,
+    sort: Sort,
     total: tl.tensor,
-    counters: tl.tensor,
-    places: tl.tensor,
-    tickets: tl.tensor,
-    groups: Groups,
     log_rows: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
@@ -82,37 +85,30 @@ def _rank(
     sorters = tl.cdiv(total, PAIRS)
     if tl.program_id(0) < sorters:
         pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
-        expert = tl.load(chosen + pair, mask=pair < total, other=-1)
+        expert = tl.load(sort.chosen + pair, mask=pair < total, other=-1)
         if ALONE:
             everyone = tl.arange(0, EXPERT_BLOCK)
-            tl.store(counters + everyone * APART, 0, mask=everyone < EXPERTS)
+            tl.store(sort.counters + everyone * APART, 0, mask=everyone < EXPERTS)
             tl.debug_barrier()
-        rank = tl.atomic_add(counters + expert * APART, 1, mask=expert >= 0, sem="relaxed")
+        rank = tl.atomic_add(sort.counters + expert * APART, 1, mask=expert >= 0, sem="relaxed")
         if ALONE:
             tl.debug_barrier()
-            _fill(pair, expert, rank, counters, places, tickets, groups, log_rows, EXPERTS, EXPERT_BLOCK)
+            _fill(pair, expert, rank, sort, log_rows, EXPERTS, EXPERT_BLOCK)
         else:
-            tl.store(places + pair, rank, mask=pair < total)
+            tl.store(sort.places + pair, rank, mask=pair < total)
     elif scales is not None:
         quantize_part(tl.program_id(0) - sorters, x, codes, scales, tokens, stride, WIDTH, GROUPS, ROW_MAJOR=True)
 
 
 @jit("total", "log_rows")
 def _place(
-    chosen: tl.tensor,
-    total: tl.tensor,
-    counters: tl.tensor,
-    places: tl.tensor,
-    tickets: tl.tensor,
-    groups: Groups,
-    log_rows: tl.tensor,
-    EXPERTS: tl.constexpr,
-    EXPERT_BLOCK: tl.constexpr,
+    sort: Sort, total: tl.tensor, log_rows: tl.tensor, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr
 ) -> None:
     follow()
     pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
-    expert, rank = tl.load(chosen + pair, mask=pair < total, other=-1), tl.load(places + pair, mask=pair < total)
-    _fill(pair, expert, rank, counters, places, tickets, groups, log_rows, EXPERTS, EXPERT_BLOCK)
+    expert = tl.load(sort.chosen + pair, mask=pair < total, other=-1)
+    rank = tl.load(sort.places + pair, mask=pair < total)
+    _fill(pair, expert, rank, sort, log_rows, EXPERTS, EXPERT_BLOCK)
 
 
 @jit()
@@ -120,28 +116,25 @@ def _fill(
     pair: tl.tensor,
     expert: tl.tensor,
     rank: tl.tensor,
-    counters: tl.tensor,
-    places: tl.tensor,
-    tickets: tl.tensor,
-    groups: Groups,
+    sort: Sort,
     log_rows: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
 ) -> None:
     """Puts ranked pairs in their tiles. The first pair of a tile describes it."""
     everyone, live, known = tl.arange(0, EXPERT_BLOCK), expert >= 0, tl.maximum(expert, 0)
-    counts = tl.load(counters + everyone * APART, mask=everyone < EXPERTS, other=0, cache_modifier=".cg")
+    counts = tl.load(sort.counters + everyone * APART, mask=everyone < EXPERTS, other=0, cache_modifier=".cg")
     rows = 1 << log_rows
     needs = (counts + rows - 1) >> log_rows
     ends = tl.cumsum(needs, 0)
     place = tl.gather(ends - needs, known, 0) * rows + rank
-    tl.store(places + pair, place, mask=live)
-    tl.store(groups.pairs + place, pair, mask=live)
+    tl.store(sort.places + pair, place, mask=live)
+    tl.store(sort.groups.pairs + place, pair, mask=live)
     first, tile = live & (rank & (rows - 1) == 0), place >> log_rows
-    tl.store(groups.experts + tile, expert, mask=first)
-    tl.store(groups.counts + tile, tl.minimum(tl.gather(counts, known, 0) - rank, rows), mask=first)
-    tl.store(tickets + tl.arange(0, 8), 0, mask=tl.program_id(0) == 0)
-    tl.store(groups.used + everyone * 0, ends, mask=(everyone == EXPERTS - 1) & (tl.program_id(0) == 0))
+    tl.store(sort.groups.experts + tile, expert, mask=first)
+    tl.store(sort.groups.counts + tile, tl.minimum(tl.gather(counts, known, 0) - rank, rows), mask=first)
+    tl.store(sort.tickets + tl.arange(0, 8), 0, mask=tl.program_id(0) == 0)
+    tl.store(sort.groups.used + everyone * 0, ends, mask=(everyone == EXPERTS - 1) & (tl.program_id(0) == 0))
 
 
 @jit()
