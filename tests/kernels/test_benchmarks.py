@@ -1,10 +1,13 @@
 """The kernel benchmark, as far as it goes without a GPU: everything but the timing."""
 
+import ctypes
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,24 +18,34 @@ from tests.kernels import products
 BENCHMARKS = Path(__file__).parents[2] / "kernels" / "benchmarks"
 sys.path.insert(0, str(BENCHMARKS))
 
-import prepare_peers  # noqa: E402
-from kernel_bench import archive, cli, dense, inputs, measure, moe, peers  # noqa: E402
-from kernel_bench.case import Check, Work  # noqa: E402
+from kernel_bench import archive, cli, dense, inputs, measure, mla, mla_peers, moe, peers  # noqa: E402
+from kernel_bench.case import Check, Work, planned  # noqa: E402
 from kernel_bench.catalog import NAMES, select  # noqa: E402
 from kernel_bench.ceilings import Ceilings  # noqa: E402
+from kernel_bench.packing import elf, gemm  # noqa: E402
+
+from pronk_kernels.layout import Span  # noqa: E402
 
 H200 = Ceilings(read=4.3e12, fp8=1.5e15, bf16=7.9e14)
-SMALL = {"moe": {"hidden": 256, "width": 256, "experts": 9}, "dense": {"n": 256, "k": 384}}
+SMALL = {
+    "moe": {"hidden": 256, "width": 256, "experts": 9},
+    "dense": {"n": 256, "k": 384},
+    "sparse": {"heads": 8, "rows": 24, "context": 50},
+    "mla-prefill": {"heads": 2, "rows": 32, "start": 70},
+    "mla-decode": {"heads": 8, "rows": 32, "context": 100, "queries": 2},
+    "kda": {"heads": 2, "seqs": 2},
+}
 
 
 def small_case(name, size=5):
-    return select([name], [size], **SMALL[name.split("-")[0]])[0].build(most_calls=2)
+    shape = next(shape for prefix, shape in SMALL.items() if name.startswith(prefix))
+    return select([name], [size], **shape)[0].build(most_calls=2)
 
 
 @pytest.fixture
 def no_peers(monkeypatch, tmp_path):
     monkeypatch.setattr(archive, "FOLDER", tmp_path)
-    for cached in (peers._install, peers._import, peers.deep_gemm):
+    for cached in (peers._tree, peers._install_vllm, peers.load, peers.deep_gemm, peers.load_apart):
         cached.cache_clear()
 
 
@@ -42,10 +55,8 @@ def untimed(monkeypatch, no_peers):
 
     class Calls:
         def __init__(self, contender, inputs):
-            self.outputs = [contender(*arguments) for arguments in inputs]
-
-        def fresh_outputs(self):
-            return self.outputs
+            self.fresh_outputs = lambda: [contender(*arguments) for arguments in inputs]
+            self.fresh_outputs()
 
     monkeypatch.setattr(measure, "rehearse", Calls)
     monkeypatch.setattr(measure, "Graph", Calls)
@@ -67,6 +78,10 @@ def untimed(monkeypatch, no_peers):
         ("--only dense-fp8 --k 200", "--k must be a multiple of 128"),
         ("--experts 4", "--top-k (8) cannot exceed --experts (4)"),
         ("--only moe-deepseek --top-k 2", "--top-k applies to none"),
+        ("--start -1", "'-1' is not a whole number"),
+        ("--only mla-decode --rows 30", "--rows must be a multiple of the pool"),
+        ("--only mla-decode --context 2 --queries 3", "--queries (3) cannot exceed --context (2)"),
+        ("--only sparse-prefill --context 100", "--rows (2176) cannot exceed --context (100)"),
         ("--json no/such/folder/out.json", "cannot write"),
     ],
 )
@@ -159,6 +174,101 @@ def test_a_spoilt_output_fails_the_check(spoil):
     assert Check(case).error([first, spoil(last)]) > case.tolerance
 
 
+def test_a_long_row_does_not_hide_a_wrong_short_one():
+    want = torch.randn(4, 64) * torch.tensor([100.0, 1, 1, 1])[:, None]
+    case = replace(small_case("dense-bf16"), inputs=[(want,)], reference=lambda rows, want: want[rows])
+    assert Check(case).error([want * torch.tensor([1, 1, 1, 1.1])[:, None]]) == pytest.approx(0.05)
+
+
+def test_the_peers_get_the_rows_of_the_chosen_pools_up_to_the_token():
+    pools = torch.tensor([[7, -1, -1], [7, 2, -1], [7, 2, 5]], dtype=torch.int32)
+    assert mla.rows_of(pools, torch.tensor([1, 7, 22])).tolist() == [
+        [28, 29, *[-1] * 10],
+        [28, 29, 30, 31, 8, 9, 10, 11, *[-1] * 4],
+        [28, 29, 30, 31, 8, 9, 10, 11, 20, 21, 22, -1],
+    ]
+
+
+def test_decoding_sequences_share_no_rows_and_have_no_padding():
+    chosen = mla.make_context([Span(slot, 255, 1) for slot in (1, 2, 3)], 64).chosen
+    assert chosen.lengths.tolist() == [64] * 3
+    assert chosen.trimmed(64).unique().numel() == 3 * 64
+    assert chosen.trimmed(128).shape == (3, 128)
+
+
+def test_a_peer_that_needs_more_heads_is_padded_between_its_products():
+    def plan(q, chosen):
+        assert q.shape == (5, 64, 576)
+        return lambda: mla.attend(torch.arange(5), q[..., :512], chosen).bfloat16()
+
+    case = small_case("mla-prefill")
+    peer = planned(lambda *each: mla.plan_projected(mla_peers.Kernel(plan, (64, 128), 576), *each))
+    assert Check(case).error([peer(*arguments) for arguments in case.inputs]) < case.tolerance
+
+
+def test_a_peer_plans_once_for_each_input():
+    plans, first, second = [], torch.ones(1), torch.zeros(1)
+    peer = planned(lambda x: plans.append(x) or (lambda: x + 1))
+    assert [peer(x).item() for x in (first, second, first)] == [2, 1, 2]
+    assert len(plans) == 2
+
+
+@pytest.mark.parametrize(("rope", "size"), [(0, 528), (64, 656)])
+def test_flash_mla_gets_codes_then_scales_then_zeros(rope, size):
+    rows = inputs.randn(3, 512)
+    packed = mla_peers.pack_rows(rows, rope)
+    assert packed.shape == (3, size)
+    codes, scales = packed[:, :512].view(torch.float8_e4m3fn), packed[:, 512:528].view(torch.float32)
+    assert (codes.float() * scales.repeat_interleave(128, 1) - rows).norm() < 0.03 * rows.norm()
+    assert not packed[:, 528:].any()
+
+
+def test_kda_is_checked_from_its_first_state_after_any_number_of_replays(untimed):
+    case = small_case("kda-prefill")
+    assert measure.measure(case)["ours"].status == "ok"
+    assert measure.measure(replace(case, restore=lambda: None))["ours"].status == "wrong"
+
+
+def test_kdas_last_row_depends_on_tokens_far_before_it():
+    case = small_case("kda-prefill", size=200)
+    qkv = case.inputs[0][0]
+    want = case.reference(torch.tensor([199]))
+    qkv[:72] = 0
+    assert (case.ours(*case.inputs[0])[199] - want).norm() > 3 * case.tolerance * want.norm()
+
+
+def test_builds_with_one_module_name_load_side_by_side(no_peers, monkeypatch, tmp_path):
+    for build in ("sgl", "tokenspeed"):
+        (package := tmp_path / build / "flash_mla").mkdir(parents=True)
+        (package / "__init__.py").write_text("from flash_mla.inner import NAME")
+        (package / "inner.py").write_text(f"NAME = {build!r}")
+    monkeypatch.setattr(peers, "_tree", lambda family: tmp_path)
+    monkeypatch.setitem(sys.modules, "flash_mla", sys)
+
+    assert [mla_peers.load_flash_mla(build).NAME for build in ("sgl", "tokenspeed")] == ["sgl", "tokenspeed"]
+    assert sys.modules["flash_mla"] is sys
+    assert "flash_mla.inner" not in sys.modules
+    with pytest.raises(peers.MissingPeerError, match="flash_mla_interface does not import"):
+        mla_peers.load_flash_mla("vllm")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_two_builds_of_a_library_keep_their_own_inline_variables(tmp_path):
+    def build(value):
+        source = f'inline int setting = {value}; extern "C" int get() {{ return setting; }}'
+        library = tmp_path / f"{value}.so"
+        command = ["g++", "-std=c++17", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+        subprocess.run(command, input=source, text=True, check=True)
+        elf.unshare_symbols(library)
+        return ctypes.CDLL(str(library))
+
+    assert [build(value).get() for value in (1, 2)] == [1, 2]
+
+
+def test_rivals_are_chosen_by_prefix():
+    assert list(small_case("mla-decode").contenders(only=["flash", "sgl"])) == ["ours", "sgl", "flashinfer"]
+
+
 def test_only_correct_peers_set_the_ratio(untimed):
     case = small_case("dense-bf16")
     rivals = {"wrong": lambda *each: -case.ours(*each), "refuses": lambda x, weight: x @ weight}
@@ -217,4 +327,4 @@ def test_an_archive_is_unpacked_once(monkeypatch, tmp_path):
 def test_the_archive_leaves_out_libraries_that_are_never_loaded():
     kept = ["vllm/envs.py", "vllm/_C_stable_libtorch.abi3.so", "vllm/third_party/deep_gemm/include/a.cuh", "zmq/a.so"]
     dropped = ["vllm/vllm-rs", "vllm/_deepselect_C.abi3.so", "vllm/entrypoints/llm.py"]
-    assert list(filter(prepare_peers.wanted, kept + dropped)) == kept
+    assert list(filter(gemm.wanted, kept + dropped)) == kept

@@ -1,4 +1,4 @@
-"""Where the peers' archive lies, and how it is unpacked."""
+"""Where the peers' archives lie, and how they are unpacked."""
 
 import fcntl
 import hashlib
@@ -13,8 +13,8 @@ FOLDER = Path(__file__).resolve().parents[3] / ".peers"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def archive_path(python: str) -> Path:
-    return FOLDER / f"peers-python{python}.tar.xz"
+def archive_path(family: str, python: str) -> Path:
+    return FOLDER / f"{family}-python{python}.tar.xz"
 
 
 def unpack(archive: Path) -> Path:

@@ -32,9 +32,24 @@ class Case:
     tolerance: float
     work: Work
     tilings: Mapping[str, Contender] = field(default_factory=dict)  # ours, with the heuristic overruled
+    restore: Callable[[], None] = lambda: None  # puts back the inputs that a call mutates
 
-    def contenders(self, rivals: Rivals = "peers") -> dict[str, Contender]:
-        return {OURS: self.ours, **{"peers": self.peers, "tilings": self.tilings, "none": {}}[rivals]}
+    def contenders(self, rivals: Rivals = "peers", only: Sequence[str] = ()) -> dict[str, Contender]:
+        """Ours and its rivals. With `only`, those rivals whose names start with one of these."""
+        others = {"peers": self.peers, "tilings": self.tilings, "none": {}}[rivals]
+        return {OURS: self.ours, **{name: each for name, each in others.items() if name.startswith((*only,) or "")}}
+
+
+def planned(plan: Callable[..., Callable[[], Tensor]]) -> Contender:
+    """A contender that converts and plans outside the timed call: `plan(*inputs)` runs once, and gives that call."""
+    calls: dict[tuple[int, ...], Callable[[], Tensor]] = {}
+
+    def contender(*inputs: Any) -> Tensor:
+        if (key := tuple(map(id, inputs))) not in calls:
+            calls[key] = plan(*inputs)
+        return calls[key]()
+
+    return contender
 
 
 class Benchmark(NamedTuple):
@@ -70,4 +85,6 @@ class Check:
         want = self.wanted[call]
         if output.shape != (count, *want.shape[1:]):
             return torch.inf
-        return float(((output[rows].float() - want).norm() / want.norm()).nan_to_num(torch.inf, torch.inf))
+        # Each row has the same say: attention's first row is many times as long as its last.
+        errors = (output[rows].float() - want).flatten(1).norm(dim=1) / want.flatten(1).norm(dim=1)
+        return float(errors.square().mean().sqrt().nan_to_num(torch.inf, torch.inf))

@@ -19,6 +19,19 @@ from kernel_bench.moe import VLLM_MOE
 from kernel_bench.precompile import compiling
 from kernel_bench.report import Report, describe_device
 
+HELP = {
+    "rows": "cache rows that a token attends to",
+    "context": "cache rows that they are chosen from, in each sequence",
+    "start": "tokens before the chunk",
+    "queries": "query tokens a sequence",
+}
+
+
+def whole(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
 
 def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) == 0:
@@ -41,6 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--profile", action="store_true", help="also print the GPU time of each contender's kernels")
     add("--rivals", choices=get_args(Rivals), default="peers", help="tilings: our own kernel under each of its tilings")
+    add("--rival", action="append", default=[], metavar="NAME", help="keep only rivals with this prefix; may repeat")
     add("--jobs", type=positive, default=1, metavar="N", help="first compile all kernels in N processes")
     add("--compile-only", action="store_true", help="stop after compiling")
     add = parser.add_argument_group("shapes", "Each replaces the default in the benchmarks that have it.").add_argument
@@ -49,10 +63,10 @@ def make_parser() -> argparse.ArgumentParser:
         type=lambda text: [positive(size) for size in text.split(",")],
         default=[],
         metavar="N,N",
-        help="tokens; for moe-deepseek, rows an expert",
+        help="tokens; for moe-deepseek, rows an expert; for mla-decode, sequences; for kda-prefill, tokens a sequence",
     )
     for dimension in DIMENSIONS:
-        add(option(dimension), type=positive, metavar="N")
+        add(option(dimension), type=whole if dimension == "start" else positive, metavar="N", help=HELP.get(dimension))
     return parser
 
 
@@ -60,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 1 if one of our kernels fails or is wrong. A peer's trouble is only reported."""
     parser = make_parser()
     options = parser.parse_args(arguments)
-    dimensions = {name: value for name in DIMENSIONS if (value := getattr(options, name))}
+    dimensions = {name: value for name in DIMENSIONS if (value := getattr(options, name)) is not None}
     try:
         rows = select(options.only, options.sizes, **dimensions)
     except ValueError as error:
@@ -70,22 +84,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not has_hopper():
         sys.exit("The kernel benchmark needs a Hopper GPU (H100, H200 or H20), and torch sees none.")
     if options.jobs > 1 or options.compile_only:
-        with compiling(rows, options.jobs, options.rivals), suppress(peers.MissingPeerError):
-            if options.rivals == "peers" and not options.compile_only:
+        with compiling(rows, options.jobs, options.rivals, options.rival), suppress(peers.MissingPeerError):
+            needs_vllm = any(row.name.startswith(("moe", "dense-fp8")) for row in rows)
+            if needs_vllm and options.rivals == "peers" and not options.compile_only:
                 peers.load(VLLM_MOE)  # takes as long as many compiles
     if options.compile_only:
         return 0
     report = Report(describe_device(), measure_ceilings(), options.json)
-    failures = sum(not run(row, report, options.rivals, options.profile) for row in rows)
+    failures = sum(not run(row, report, options.rivals, options.rival, options.profile) for row in rows)
     if failures:
         print(f"\nOur kernels failed in {failures} of {len(rows)} rows.", file=sys.stderr)
     return int(failures > 0)
 
 
-def run(row: Row, report: Report, rivals: Rivals, profile: bool) -> bool:
+def run(row: Row, report: Report, rivals: Rivals, only: Sequence[str], profile: bool) -> bool:
     """Whether our kernel was right."""
     torch.cuda.empty_cache()  # the last row's graphs keep their memory until then
     case = row.build()
-    outcomes = measure(case, case.contenders(rivals), profile=profile)
+    outcomes = measure(case, case.contenders(rivals, only), profile=profile)
     report.add(row, case, outcomes)
     return outcomes[OURS].status == "ok"

@@ -1,15 +1,18 @@
 """Random inputs, and how a graph rotates over them. Never zeros: they draw less power, so they run faster."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from kernel_bench.case import Work
 from pronk_kernels.gemm.fp8 import Matrix
+from pronk_kernels.layout import Layout, Shape, Span, pack
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MOST_CALLS = 32
+PAGE = 128  # as in the engine
 EVICTING_BYTES = 4 * 60 * 2**20  # several times the largest L2 of a Hopper card
 
 
@@ -39,12 +42,25 @@ def count_calls(work: Work, most: int) -> int:
     return max(1, min(most, int(500e-6 / seconds)))
 
 
-def rotate(weight: Matrix, calls: int, bytes_read: float) -> list[Matrix]:
-    """`weight` for each call: enough copies take turns that each has left L2 when its turn comes again.
+def count_copies(calls: int, bytes_read: float) -> int:
+    """How many copies of what one call reads must take turns, for each to have left L2 when its turn comes again."""
+    return 1 if bytes_read >= EVICTING_BYTES else min(calls, 1 + math.ceil(EVICTING_BYTES / bytes_read))
 
-    `bytes_read` counts the weights that one call reads.
-    """
-    count = 1 if bytes_read >= EVICTING_BYTES else min(calls, 1 + math.ceil(EVICTING_BYTES / bytes_read))
+
+def rotate(weight: Matrix, calls: int, bytes_read: float) -> list[Matrix]:
+    """`weight` for each call, as copies that take turns. `bytes_read` counts the weights that one call reads."""
+    count = count_copies(calls, bytes_read)
     values, scales = weight
     copies = [weight, *(Matrix(values.clone(), None if scales is None else scales.clone()) for _ in range(count - 1))]
     return [copies[call % count] for call in range(calls)]
+
+
+def lay_out(spans: Sequence[Span], table: Tensor | None = None) -> tuple[Layout, int]:
+    """A batch in slots from 1 on, and how many pages its cache needs. Without `table`, pages are dealt at random."""
+    longest = max(span.start + span.count for span in spans)
+    if table is None:
+        dealt = 1 + torch.randperm(len(spans) * -(-longest // PAGE), dtype=torch.int32).view(len(spans), -1)
+        table = torch.cat([torch.zeros_like(dealt[:1]), dealt]).to(DEVICE)
+    shape = Shape.of(spans)
+    packed = torch.from_numpy(pack(spans, table.cpu().numpy(), PAGE, shape)).to(DEVICE)
+    return Layout.view(packed, shape, table, PAGE, longest, known=tuple(spans)), 1 + table[1:].numel()

@@ -47,6 +47,7 @@ def measure(
     times, check = time_graphs(graphs, rounds, warm_up), Check(case)
     for name, graph in graphs.items():
         # Checking last also catches state that one replay leaves for the next.
+        case.restore()
         outcomes[name] = judge(times[name], check.error(graph.fresh_outputs()), case.tolerance)
         if profile:
             outcomes[name].kernels = graph.kernel_times()

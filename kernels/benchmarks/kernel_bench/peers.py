@@ -1,26 +1,63 @@
-"""Imports the peers from the archive that prepare_peers.py makes."""
+"""Imports the peers from the archives that prepare_peers.py makes."""
 
 import importlib
+import importlib.metadata
 import logging
 import os
 import sys
-from functools import cache
-from types import ModuleType
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, wraps
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
 from unittest.mock import MagicMock
 
+import triton
+
 from kernel_bench.archive import PYTHON, archive_path, unpack
+
+_versions: dict[str, str] = {}
 
 
 class MissingPeerError(Exception):
     """A peer is not there, or does not import."""
 
 
+def versions() -> dict[str, str]:
+    """Of the peers that have been imported."""
+    modules = {"vllm": "vllm", "deep_gemm": "vllm.third_party.deep_gemm"}
+    return _versions | {name: sys.modules[each].__version__ for name, each in modules.items() if each in sys.modules}
+
+
+def _once(importer: Callable[..., ModuleType]) -> Any:
+    # A failure is kept too: importing again would take as long, and would trip over ops registered the first time.
+    @cache
+    def attempt(*names: str) -> ModuleType | Exception:
+        try:
+            return importer(*names)
+        except Exception as error:
+            return error
+
+    @wraps(importer)
+    def load(*names: str) -> ModuleType:
+        loaded = attempt(*names)
+        if isinstance(loaded, MissingPeerError):
+            raise loaded
+        if isinstance(loaded, Exception):
+            what = names[-1] if names else importer.__name__
+            raise MissingPeerError(f"{what} does not import: {type(loaded).__name__}: {loaded}") from loaded
+        return loaded
+
+    load.cache_clear = attempt.cache_clear
+    return load
+
+
+@_once
 def load(module: str) -> ModuleType:
-    """A module of the peers, by its full name."""
-    loaded = _import(module)
-    if isinstance(loaded, Exception):
-        raise MissingPeerError(f"{module} does not import: {type(loaded).__name__}: {loaded}") from loaded
-    return loaded
+    """A module of the whole of vLLM, by its full name. The first takes half a minute."""
+    _install_vllm()
+    return importlib.import_module(module)
 
 
 @cache
@@ -31,28 +68,80 @@ def deep_gemm() -> ModuleType:
     return module
 
 
-def versions() -> dict[str, str]:
-    """Of the peers that have been imported."""
-    modules = {"vllm": "vllm", "deep_gemm": "vllm.third_party.deep_gemm"}
-    return {name: sys.modules[module].__version__ for name, module in modules.items() if module in sys.modules}
+@_once
+def load_apart(build: str, module: str) -> ModuleType:
+    """A module of one build (vllm, sgl or tokenspeed), which leaves its name free for the other builds."""
+    folder = _tree("attention") / build
+    with _apart(folder, module.partition(".")[0], _vllm_stand_ins() if build == "vllm" else {}):
+        loaded = importlib.import_module(module)
+    _note_versions(folder)
+    return loaded
+
+
+@_once
+def flashinfer_mla() -> ModuleType:
+    folder = _tree("attention") / "flashinfer"
+    if not folder.exists():
+        raise MissingPeerError("run kernels/benchmarks/prepare_peers.py on a machine with nvcc")
+    sys.path.insert(0, str(folder))
+    os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", str(folder.parent))
+    loaded = importlib.import_module("flashinfer.mla")
+    _note_versions(folder)
+    return loaded
 
 
 @cache
-def _import(module: str) -> ModuleType | Exception:
-    # A failure is kept too: importing again would take as long, and would trip over ops registered the first time.
-    _install()
-    try:
-        return importlib.import_module(module)
-    except Exception as error:
-        return error
-
-
-@cache
-def _install() -> None:
-    archive = archive_path(PYTHON)
+def _tree(family: str) -> Path:
+    archive = archive_path(family, PYTHON)
     if not archive.exists():
         raise MissingPeerError(f"run kernels/benchmarks/prepare_peers.py --python-version {PYTHON}")
-    tree = unpack(archive)
+    return unpack(archive)
+
+
+def _note_versions(folder: Path) -> None:
+    _versions.update({each.name: each.version for each in importlib.metadata.distributions(path=[str(folder)])})
+
+
+@contextmanager
+def _apart(folder: Path, package: str, stand_ins: Mapping[str, Any]) -> Iterator[None]:
+    """Inside, `package` is the one in `folder`. Outside, it is whatever it was."""
+
+    def take() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}
+
+    others = take()
+    sys.modules.update(stand_ins)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        take()
+        sys.modules.update(others)
+
+
+def _vllm_stand_ins() -> dict[str, Any]:
+    """What vLLM's kernel modules ask of the rest of vLLM, answered as on a Hopper card."""
+    hopper = SimpleNamespace(
+        is_cuda=lambda: True,
+        is_cpu=lambda: False,
+        is_arch_support_pdl=lambda: True,
+        has_device_capability=lambda capability: capability <= 90,
+    )
+    # The gated norm shares its file with a Triton KDA, which is not called.
+    unused = ("chunk_delta_h", "cumsum", "fused_recurrent", "index", "l2norm", "op", "solve_tril", "utils")
+    return {
+        "vllm.platforms": SimpleNamespace(current_platform=hopper),
+        "vllm.triton_utils": SimpleNamespace(HAS_TRITON=True, triton=triton, tl=triton.language),
+        "vllm.v1.attention.backends.utils": SimpleNamespace(NULL_BLOCK_ID=0, PAD_SLOT_ID=-1),
+        **{f"vllm.{name}": MagicMock() for name in ("envs", "logger", "model_executor.custom_op")},
+        **{f"vllm.third_party.flash_linear_attention.ops.{name}": MagicMock() for name in unused},
+    }
+
+
+@cache
+def _install_vllm() -> None:
+    tree = _tree("gemm")
     sys.path.insert(0, str(tree))
     # The checkpoints' scales are any float32, and so are ours; vLLM would round the activations' to powers of two.
     os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"

@@ -12,17 +12,17 @@ from kernel_bench.catalog import Row
 
 
 @contextmanager
-def compiling(rows: Sequence[Row], jobs: int, rivals: Rivals) -> Iterator[None]:
+def compiling(rows: Sequence[Row], jobs: int, rivals: Rivals, only: Sequence[str]) -> Iterator[None]:
     """Compiles beside the body of the `with`, and waits at its end. Failures are left for the real run to report."""
     with ProcessPoolExecutor(min(jobs, len(rows)), multiprocessing.get_context("spawn")) as pool:
         for row in rows:
-            pool.submit(_call_once, row, rivals)
+            pool.submit(_call_once, row, rivals, only)
         yield
 
 
-def _call_once(row: Row, rivals: Rivals) -> None:
+def _call_once(row: Row, rivals: Rivals, only: Sequence[str]) -> None:
     case = row.build(most_calls=1)
-    for contender in case.contenders(rivals).values():
+    for contender in case.contenders(rivals, only).values():
         with suppress(Exception):
             contender(*case.inputs[0])
     del case

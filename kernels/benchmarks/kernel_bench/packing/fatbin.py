@@ -11,6 +11,8 @@ from pathlib import Path
 
 import triton
 
+from kernel_bench.packing.elf import section
+
 MAGIC = 0xBA55ED50
 
 
@@ -29,19 +31,9 @@ def keep_kernels(library: Path, names: Sequence[str]) -> None:
     library.write_bytes(data)
 
 
-def _section(elf: bytearray, name: str) -> tuple[int, int]:
-    """The offset and size of a section of a 64-bit ELF file."""
-    table, stride, count, names_index = struct.unpack_from("<Q10xHHH", elf, 0x28)
-    sections = [struct.unpack_from("<I20xQQ", elf, table + index * stride) for index in range(count)]
-    for name_offset, offset, size in sections:
-        if elf.startswith(name.encode() + b"\0", sections[names_index][1] + name_offset):
-            return offset, size
-    raise ValueError(f"the library has no {name} section")
-
-
 def _modules(elf: bytearray) -> Iterator[tuple[int, int, int]]:
     """Where each fat binary (one for a source file) starts, where its images start, and where it ends."""
-    start, size = _section(elf, ".nv_fatbin")
+    start, size = section(elf, ".nv_fatbin")
     stop = start + size
     while start < stop:
         magic, header, body = struct.unpack_from("<I2xHQ", elf, start)

@@ -1,0 +1,1 @@
+"""Cuts the peers' wheels down to what the benchmarks load. Each family has `WHEELS` and `fill(wheels, tree)`."""
