@@ -156,7 +156,7 @@ def build_decode(fp8: bool, seqs: int, most_calls: int, heads: int, rows: int, c
         ours=ours,
         peers={name: planned(partial(plan, kernel)) for name, kernel in kernels.items()},
         reference=lambda tokens, q, context: attend(tokens, q[tokens], context.chosen),
-        tolerance=0.035 if fp8 else TOLERANCE,  # rounding the rows to FP8 costs 0.024
+        tolerance=0.05 if fp8 else TOLERANCE,  # FP8 costs 0.024 over 2,048 rows, and 0.036 over 32
         work=work,
     )
 
