@@ -14,6 +14,10 @@ from pronk_kernels.repeat import repeat_rows
 LINK_BYTES_PER_SECOND = 370e9
 LINK_LATENCY_SECONDS = 6e-6
 
+# Torch 2.13 renames these two, and warns of the old names.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 class Group:
     """A rank with no peers to talk to. Alone, that is exact; as one of several, it is a simulation.
@@ -89,7 +93,7 @@ class DistributedGroup(Group):
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        dist.reduce_scatter_tensor(out, x)
+        _reduce_scatter(out, x)
         return out
 
     def gather_rows(self, parts: Sequence[Tensor]) -> list[Tensor]:
@@ -97,7 +101,7 @@ class DistributedGroup(Group):
         # NCCL runs a group of collectives as one kernel. Bytes, because a group has one type and gloo has no FP8.
         with dist.distributed_c10d._coalescing_manager():
             for out, part in zip(outs, parts, strict=True):
-                dist.all_gather_into_tensor(out.view(-1).view(torch.uint8), part.view(-1).view(torch.uint8))
+                _all_gather(out.view(-1).view(torch.uint8), part.view(-1).view(torch.uint8))
         return outs
 
     def minimum(self, value: int) -> int:
