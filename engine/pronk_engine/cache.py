@@ -27,17 +27,18 @@ def _padded(size: int) -> int:
 
 
 class Cache:
-    def __init__(self, page_size: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, page_size: int, dtype: torch.dtype, device: torch.device, fp8: bool = False) -> None:
+        self.fp8 = fp8  # whether attention should keep its rows in FP8
         self.page_size = page_size
         self.dtype = dtype
         self.device = device
         self._paged: list[Store] = []
         self._slotted: list[Store] = []
 
-    def paged(self, *shape: int, every: int = 1) -> Store:
+    def paged(self, *shape: int, every: int = 1, dtype: torch.dtype | None = None) -> Store:
         """One row of `shape` for `every` tokens. Its data is [pages, page_size / every, *shape], contiguous."""
         assert self.page_size % every == 0
-        self._paged.append(Store((self.page_size // every, *shape), self.dtype))
+        self._paged.append(Store((self.page_size // every, *shape), dtype or self.dtype))
         return self._paged[-1]
 
     def slot(self, *shape: int, dtype: torch.dtype | None = None) -> Store:

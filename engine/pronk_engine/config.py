@@ -6,6 +6,7 @@ from msgspec import Struct
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "float32", "bfloat16"]
+CacheDType = Literal["auto", "fp8"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 
 
@@ -25,3 +26,4 @@ class EngineConfig(Struct, frozen=True):
     num_gpu_blocks_override: int | None = None  # pages in the cache, on either device
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
+    kv_cache_dtype: CacheDType = "auto"

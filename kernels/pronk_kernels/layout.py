@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ class Shape(NamedTuple):
         """Where each of a layout's arrays starts in its packed buffer, and then the buffer's size."""
         sizes = [self.tokens] * 3 + [self.seqs + 1] + [self.seqs] * 5 + [self.tiles] * 2
         # Triton compiles anew for a pointer that is not 16-byte aligned.
-        return [0, *np.cumsum([-(-size // 4) * 4 for size in sizes]).tolist()]
+        return [0, *accumulate(size + -size % 4 for size in sizes)]
 
 
 def pack(spans: Sequence[Span], page_table: NDArray[np.int32], page_size: int, shape: Shape) -> NDArray[np.int32]:
@@ -105,9 +106,18 @@ class Layout:
     page_table: Tensor  # [slots, pages a sequence], contiguous
     page_size: int  # for kernels, a multiple of TILE
     max_length: int  # no sequence is longer
+    known: tuple[Span, ...] = ()  # the real sequences, for ops that plan on the host. Empty if a graph may replay this
 
     @classmethod
-    def view(cls, packed: Tensor, shape: Shape, page_table: Tensor, page_size: int, max_length: int) -> "Layout":
+    def view(
+        cls,
+        packed: Tensor,
+        shape: Shape,
+        page_table: Tensor,
+        page_size: int,
+        max_length: int,
+        known: tuple[Span, ...] = (),
+    ) -> "Layout":
         """Names the parts of a buffer from `pack`, without copying."""
         offsets = iter(shape.offsets)
 
@@ -129,6 +139,7 @@ class Layout:
             page_table=page_table,
             page_size=page_size,
             max_length=max_length,
+            known=known,
         )
 
     @property

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from pronk_engine import EngineConfig, EngineError, StartupError
-from pronk_engine.config import Device, DType, LoadFormat
+from pronk_engine.config import CacheDType, Device, DType, LoadFormat
 from pronk_engine.validation import check_config
 
 # Plain help, because rich's table cuts long flags short at 80 columns.
@@ -29,6 +29,9 @@ def serve(
     tokenizer: Annotated[str | None, Option(help="A hub id or a folder.", show_default="MODEL")] = None,
     device: Annotated[Device, Option(help="auto is cuda if there is a Hopper GPU.")] = "auto",
     dtype: Annotated[DType, Option(help="auto is bfloat16 on a GPU and float32 on a CPU.")] = "auto",
+    kv_cache_dtype: Annotated[
+        CacheDType, Option(help="auto follows --dtype. fp8 holds nearly twice the tokens, less exactly.")
+    ] = "auto",
     load_format: Annotated[LoadFormat, Option(help="dummy draws random weights.")] = "auto",
     tensor_parallel_size: Annotated[
         int, Option("--tensor-parallel-size", "-tp", min=1, help="The ranks to split the model over.")
@@ -53,6 +56,7 @@ def serve(
         model=model,
         device=device,
         dtype=dtype,
+        kv_cache_dtype=kv_cache_dtype,
         load_format=load_format,
         tensor_parallel_size=tensor_parallel_size,
         simulate_tp=simulate_tp,

@@ -27,7 +27,6 @@ def tiny_glm(hidden=128, heads=4, linear_heads=4, linear_dim=16, width=64, dim=3
         "num_attention_heads": heads,
         "num_key_value_heads": heads,
         "q_lora_rank": 128,
-        "kv_lora_rank": 128,
         "qk_nope_head_dim": dim,
         "v_head_dim": dim,
         "index_head_dim": 32,

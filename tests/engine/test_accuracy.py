@@ -76,8 +76,8 @@ class Forced:
         masked = torch.full_like(logits, -torch.inf).scatter(1, chosen, logits.gather(1, chosen))
         return route(masked, router._replace(bias=None if router.bias is None else router.bias * 0), live)
 
-    def select_pools(self, q, weights, cache, budget, layout):
-        ours = select_pools(q, weights, cache, budget, layout)
+    def select_pools(self, q, weights, cache, budget, layout, first):
+        ours = select_pools(q, weights, cache, budget, layout, first)
         chosen = next(self.layers[1]).sort().values + cache.shape[1]
         dropping = (layout.positions[: self.count] + 1) // 4 > budget
         if dropping.any():
@@ -89,13 +89,18 @@ class Forced:
         self.agreement.append((ours[: len(theirs), :, None] == theirs[:, None]).any(1).float().mean(1))
 
 
+def round_rows_to_fp8(module, inputs, rows):
+    scales = rows.float().abs().amax(-1, keepdim=True) / 448
+    return ((rows / scales).to(torch.float8_e4m3fn).float() * scales).to(rows.dtype)
+
+
 def our_logprobs(runner, tokens, forced):
-    """Two ragged chunks, and then one token at a time."""
+    """Three ragged chunks, and then one token at a time. On a GPU, GLM masks the second and gathers the others."""
     prefilled = len(tokens) - 1 - DECODED
     admissions = [Admission(1, SamplingParams(seed=0, prompt_logprobs=0), len(tokens), [], 0)]
     pages = list(range(1, 2 + (len(tokens) - 1) // runner.capacity.page_size))
     start, scores = 0, []
-    for count in [prefilled // 3, prefilled - prefilled // 3] + [1] * DECODED:
+    for count in [prefilled // 10, prefilled - prefilled // 10 * 2, prefilled // 10] + [1] * DECODED:
         forced.begin(start, count)
         known, following = tokens[start : start + count], tokens[start + 1 : start + count + 1]
         result = runner.launch(Step(admissions, [Chunk(1, start, count, known, pages, False, following)]))()
@@ -105,16 +110,16 @@ def our_logprobs(runner, tokens, forced):
 
 
 @pytest.mark.parametrize(
-    ("raw", "fp8", "device", "length"),
+    ("raw", "fp8", "cache", "device", "length"),
     [
-        pytest.param(tiny_glm(), False, "cpu", 400, id="tiny-glm"),
-        real(WIDE_GLM, False, "cuda", 3000),
-        real(WIDE_GLM, True, "cuda", 3000),
-        real(releases.SMOLLM2, False, "cuda", 1500),
-        real(releases.GRANITE, False, "cuda", 1500),
+        pytest.param(tiny_glm(), False, "auto", "cpu", 400, id="tiny-glm"),
+        pytest.param(tiny_glm(), False, "fp8", "cpu", 400, id="tiny-glm-fp8-cache"),
+        *(real(WIDE_GLM, fp8, cache, "cuda", 3000) for fp8 in (False, True) for cache in ("auto", "fp8")),
+        real(releases.SMOLLM2, False, "auto", "cuda", 1500),
+        real(releases.GRANITE, False, "auto", "cuda", 1500),
     ],
 )
-def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
+def test_error_against_float32(raw, fp8, cache, device, length, tmp_path, monkeypatch):
     folder = plain = write_checkpoint(tmp_path / "plain", raw, device)
     if fp8:
         folder = write_fp8_twin(plain, tmp_path / "fp8")
@@ -123,12 +128,15 @@ def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
     with Choices() as choices:
         exact = reference_logprobs(model, tokens)
     model = load_reference(plain, torch.bfloat16, device)
+    for name, module in model.named_modules():
+        if cache == "fp8" and name.endswith("kv_a_layernorm"):
+            module.register_forward_hook(round_rows_to_fp8)
     with Choices(choices.made, [w for name, w in model.named_parameters() if fp8 and re.search(GLM_FP8, name)]):
         theirs = reference_logprobs(model, tokens)
     forced = Forced(choices.made, model.config.get_text_config())
     del model
     limits = {"max_num_seqs": 1, "max_model_len": length, "num_gpu_blocks_override": 64}
-    runner = make_runner(folder, device=device, dtype="bfloat16", enforce_eager=True, **limits)
+    runner = make_runner(folder, device=device, dtype="bfloat16", kv_cache_dtype=cache, enforce_eager=True, **limits)
     monkeypatch.setattr(mlp, "route", forced.route)
     monkeypatch.setattr(glm, "select_pools", forced.select_pools)
 
@@ -136,7 +144,7 @@ def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
 
     for name, part in ("prefill", slice(-DECODED)), ("decode", slice(-DECODED, None)):
         our_error, their_error = ((x - exact)[part].square().mean().sqrt().item() for x in (ours, theirs))
-        print(f"{raw['model_type']} {fp8=} {name}: ours {our_error:.4f}, transformers {their_error:.4f}")
+        print(f"{raw['model_type']} {fp8=} {cache=} {name}: ours {our_error:.4f}, transformers {their_error:.4f}")
         assert our_error <= 1.5 * their_error
     if forced.experts:
         agreement = torch.cat(forced.agreement).mean().item()

@@ -11,17 +11,21 @@ from tests.engine.in_process import InProcess
 
 pytestmark = pytest.mark.gpu
 
-DUMMIES = {"glm": (releases.glm(num_hidden_layers=4), 4), "granite": (releases.GRANITE | {"num_hidden_layers": 2}, 1)}
+DUMMIES = {
+    "glm": (releases.glm(num_hidden_layers=4), 4, "auto"),
+    "glm-tp8-fp8-cache": (releases.glm(num_hidden_layers=4), 8, "fp8"),
+    "granite": (releases.GRANITE | {"num_hidden_layers": 2}, 1, "auto"),
+}
 # Every token takes every expert and pool, so that no rounding error can flip a choice.
 SMALL_GLM = tiny_glm(
     hidden=512,
     heads=8,
     linear_dim=128,
     width=256,
-    dim=128,
+    dim=256,
     num_experts_per_tok=8,
-    index_topk=1024,
-    max_position_embeddings=1024,
+    index_topk=4096,
+    max_position_embeddings=4096,
 )
 
 
@@ -32,13 +36,14 @@ def gap(a, b):
 
 @pytest.mark.parametrize("name", DUMMIES)
 def test_graphs_change_nothing_and_nothing_compiles_after_start(name, tmp_path, monkeypatch):
-    raw, ranks = DUMMIES[name]
+    raw, ranks, cache = DUMMIES[name]
     (tmp_path / "config.json").write_text(json.dumps(raw))
     options = {"load_format": "dummy", "simulate_tp": ranks, "max_num_seqs": 40, "num_gpu_blocks_override": 2000}
     batches = [[1], [2, 17], [300, 2, 65, 1000], [2500], [5001, 3], [20_000], range(1, 40), range(200, 650, 10)]
+    batches += [[2701, 70, 3003, 1]]  # masked, with gathered tokens between
 
     def run(eager):
-        engine, compiled = InProcess(tmp_path, device="cuda", enforce_eager=eager, **options), []
+        engine, compiled = InProcess(tmp_path, device="cuda", kv_cache_dtype=cache, enforce_eager=eager, **options), []
         assert bool(engine.runner.forward.graphs) != eager
         with monkeypatch.context() as patch:
             patch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["repr"]))
@@ -88,7 +93,8 @@ def test_a_prefix_hit_equals_a_cold_run_where_selection_drops_tokens(tmp_path):
 def test_two_nccl_ranks_on_one_card_agree_with_one_rank(tmp_path, monkeypatch):
     monkeypatch.setenv("PRONK_SHARE_GPU", "1")
     folder = write_checkpoint(tmp_path, SMALL_GLM)
-    limits = {"max_num_batched_tokens": 32, "max_num_seqs": 1, "num_gpu_blocks_override": 8}
+    # The prompt's first chunk is masked, with heads split. The rest is a graph, with tokens split.
+    limits = {"max_num_batched_tokens": 2101, "max_num_seqs": 1, "num_gpu_blocks_override": 32}
 
     def run(ranks, prompt):
         with Engine(EngineConfig(str(folder), device="cuda", tensor_parallel_size=ranks, **limits)) as engine:
@@ -96,11 +102,11 @@ def test_two_nccl_ranks_on_one_card_agree_with_one_rank(tmp_path, monkeypatch):
             [reply] = engine.generate([prompt], sampling)
         return prompt + reply.tokens, [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
 
-    tokens, two = run(2, random_tokens(150))
+    tokens, two = run(2, random_tokens(2700))
     _, one = run(1, tokens)
     [exact] = InProcess(folder).generate([tokens], 1, prompt_logprobs=0)
 
-    for part in slice(149), slice(149, 249):  # the prompt, then the reply
+    for part in slice(2100), slice(2100, 2699), slice(2699, 2799):  # the two chunks, then the reply
         apart, two_error, one_error = (
             gap(a[part], b[part]) for a, b in ((two, one), (two, exact.logprobs), (one, exact.logprobs))
         )

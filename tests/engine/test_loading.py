@@ -15,6 +15,7 @@ from pronk_engine.runner import loading
 from pronk_engine.runner.device import GIB, Device
 from pronk_engine.runner.loading import rehearse
 from pronk_engine.weights.source import Dummy, Header
+from tests import releases
 from tests.engine.checkpoints import random_tokens, tiny_glm, write_checkpoint, write_fp8_twin
 from tests.engine.in_process import InProcess, make_runner
 
@@ -39,7 +40,7 @@ class Table:
         self.pieces = {}
 
     def header(self, piece):
-        self.pieces[piece.name] = piece
+        self.pieces.setdefault(piece.name, piece)  # MLA reads its projections again, whole
         return self.names.get(piece.name)
 
 
@@ -149,6 +150,13 @@ def test_limits_that_cannot_be_met_are_refused_before_any_weights_are_fetched(or
 
     with pytest.raises(StartupError, match=message):
         make_runner(original, **options)
+
+
+def test_a_model_without_an_fp8_cache_refuses_one(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(releases.SMOLLM2))
+
+    with pytest.raises(StartupError, match="no FP8 cache"):
+        make_runner(tmp_path, load_format="dummy", kv_cache_dtype="fp8")
 
 
 def test_json_files_with_a_byte_order_mark_and_crlf_load_alike(original, folder):

@@ -36,7 +36,6 @@ CONFIGS = {
         pool=8,
         layers=8,
         v_head_dim=24,
-        kv_lora_rank=64,
         q_lora_rank=56,
         n_routed_experts=6,
         num_experts_per_tok=3,

@@ -5,9 +5,13 @@ import pytest
 import torch
 
 from pronk_kernels.gemm.fp8 import Matrix
-from pronk_kernels.layout import Layout, Shape, pack
+from pronk_kernels.layout import Layout, Shape, Span, pack
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+POOL = 4
+RAGGED = [Span(2, 0, 3), Span(1, 29, 11), Span(4, 130, 1), Span(3, 255, 1), Span(5, 301, 6)]
+LONG = [Span(1, 1990, 700), Span(2, 13001, 311), Span(3, 5, 1)]
+DECODES = [Span(slot, 1500 + 37 * slot, 1) for slot in range(1, 65)]
 
 
 def real(*values):
@@ -37,7 +41,8 @@ def make_layout(spans, page_size=128, padding=3):
     shape = Shape(tokens + padding, seqs + padding, tiles and tiles + padding)
     packed = torch.from_numpy(pack(spans, table, page_size, shape)).to(DEVICE)
     longest = max(span.start + span.count for span in spans)
-    return Layout.view(packed, shape, torch.from_numpy(table).to(DEVICE), page_size, longest), sum(needs) + 1
+    layout = Layout.view(packed, shape, torch.from_numpy(table).to(DEVICE), page_size, longest, tuple(spans))
+    return layout, sum(needs) + 1
 
 
 def fp8_weight(*shape):

@@ -25,7 +25,7 @@ from pronk_engine.runner.sampler import Sampler
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Dummy
 from pronk_kernels.gemm.fp8 import FP8, Matrix
-from pronk_kernels.layout import Layout
+from pronk_kernels.layout import Layout, Span
 from pronk_kernels.logprobs import logprobs
 from pronk_kernels.moe.experts import experts
 from pronk_kernels.moe.routing import Routes
@@ -34,6 +34,7 @@ from tests import releases
 MODELS = {
     "glm-tp4": (releases.glm(num_hidden_layers=4), 4),
     "glm-tp8": (releases.glm(num_hidden_layers=4), 8),
+    "glm-tp4-fp8-cache": (releases.glm(num_hidden_layers=4), 4, True),
     "smollm2": (releases.SMOLLM2 | {"num_hidden_layers": 1}, 1),
     "llama-8b": (releases.LLAMA_8B | {"num_hidden_layers": 1}, 1),
     "granite": (releases.GRANITE | {"num_hidden_layers": 1}, 1),
@@ -73,18 +74,19 @@ def resources(kernel):
     return {"registers": registers, "stack": stack, "shared": kernel.metadata.shared}
 
 
-def run_model(raw, ranks):
+def run_model(raw, ranks, fp8_cache=False):
     meta, release = torch.device("meta"), Release.parse(raw, {})
     capacity = wanted_capacity(EngineConfig(""), release, Device(torch.device("cuda"), torch.bfloat16, 0))
-    cache = Cache(capacity.page_size, torch.bfloat16, meta)
+    cache = Cache(capacity.page_size, torch.bfloat16, meta, fp8_cache)
     source = Dummy(release.architecture.FP8 if release.fp8 else None)
     model = release.architecture(release.config, Weights(source, Group(0, ranks), meta, torch.bfloat16, True), cache)
     cache.allocate(2, 2)
     sampler = Sampler(2, capacity.vocab_size, meta)
     table = torch.empty(2, capacity.max_model_len // capacity.page_size, dtype=torch.int32, device=meta)
-    for shape in graph_shapes(capacity) + eager_shapes(capacity):
+    prompt = [(shape, (Span(0, 0, shape.tokens),)) for shape in eager_shapes(capacity)]
+    for shape, known in [(shape, ()) for shape in graph_shapes(capacity) + eager_shapes(capacity)] + prompt:
         packed = table.new_empty(shape.offsets[-1])
-        layout = Layout.view(packed, shape, table, capacity.page_size, capacity.max_model_len)
+        layout = Layout.view(packed, shape, table, capacity.page_size, capacity.max_model_len, known)
         logits = model.vocabulary.logits(model(layout.positions, layout)[: shape.seqs])
         logprobs(logits, sampler.sample(logits, layout.slots, layout.lengths), 5)
 

@@ -38,6 +38,8 @@ def rope_table(config: Any, device: torch.device) -> Tensor:
 
 class Attention:
     def __init__(self, config: Any, weights: Weights, cache: Cache, rotations: Tensor, scale: float) -> None:
+        if cache.fp8:
+            raise StartupError("This model's attention has no FP8 cache. Leave --kv-cache-dtype at auto.")
         hidden, dim, group = config.hidden_size, head_dim(config), weights.group
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.heads = len(group.share(heads, "attention heads"))

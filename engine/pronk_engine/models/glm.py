@@ -1,6 +1,7 @@
 """GLM-5.3-Flash, text only: KDA and sparse MLA layers with routed experts, on an mHC residual."""
 
 import math
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -11,14 +12,16 @@ from pronk_engine.errors import StartupError
 from pronk_engine.layers.mlp import Mlp, MlpPieces, Moe
 from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.models.model import Sublayer, require
+from pronk_engine.parallel.group import Group
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Piece
-from pronk_kernels.attention.indexer import select_pools
+from pronk_kernels.attention.indexer import drops_pools, select_pools
+from pronk_kernels.attention.latents import store_latents
 from pronk_kernels.attention.pooling import Pooling, pool_keys
-from pronk_kernels.attention.sparse_mla import sparse_mla, store_latents
+from pronk_kernels.attention.sparse_mla import absorbed_mla, masking_wins, sparse_mla
 from pronk_kernels.gemm.dense import linear
-from pronk_kernels.gemm.fp8 import Matrix
+from pronk_kernels.gemm.fp8 import FP8, Matrix
 from pronk_kernels.kda.attention import kda
 from pronk_kernels.kda.chunked import LOWEST_BOUND
 from pronk_kernels.kda.inputs import KdaInputs, KdaWeights
@@ -71,7 +74,7 @@ class Kda:
 
 
 class Indexer:
-    """Chooses the pools of tokens that each token attends to. Every rank computes the same choice."""
+    """Chooses the pools of tokens that each token attends to."""
 
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
         hidden, dim = config.hidden_size, config.index_head_dim
@@ -90,50 +93,70 @@ class Indexer:
         self.keys = cache.paged(dim, every=self.pool)
         self.tails = cache.slot(self.pool, 2 * dim)
 
-    def __call__(self, x: Tensor, q_latent: Tensor, layout: Layout) -> Tensor:
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's key and gate, and its heads' weights."""
         projected = linear(x, Matrix(self.projection))
-        pool_keys(projected[:, : 2 * self.dim], self.pooling, self.tails.data, self.keys.data, layout)
-        q = linear(q_latent, self.query).unflatten(1, (self.heads, self.dim))
+        return projected[:, : 2 * self.dim], projected.narrow(1, 2 * self.dim, self.heads)
+
+    def __call__(self, q_latent: Tensor, head_weights: Tensor, keys: Tensor, layout: Layout, first: int) -> Tensor:
+        """Caches the batch's `keys`, and chooses for its tokens from `first` on."""
+        pool_keys(keys, self.pooling, self.tails.data, self.keys.data, layout)
+        if drops_pools(layout, self.pool, self.budget):
+            q = linear(q_latent, self.query).unflatten(1, (self.heads, self.dim))
+        else:
+            q = q_latent.new_empty(len(q_latent), self.heads, self.dim)
         # The release scales the scores by two positive constants, which change no ranking.
-        return select_pools(q, projected.narrow(1, 2 * self.dim, self.heads), self.keys.data, self.budget, layout)
+        return select_pools(q, head_weights, self.keys.data, self.budget, layout, first)
+
+
+class MlaHeads:
+    """The projections of one rank's heads."""
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        all_heads, k_dim, v_dim = config.num_attention_heads, config.qk_nope_head_dim, config.v_head_dim
+        self.count = len(weights.group.share(all_heads, "attention heads"))
+        self.query = weights.matrix(weights.rows("q_b_proj", all_heads * k_dim, config.q_lora_rank))
+        up = weights.tensor(weights.rows("kv_b_proj", all_heads * (k_dim + v_dim), config.kv_lora_rank))
+        self.up = up.unflatten(0, (self.count, -1))
+        self.out = weights.matrix(weights.columns("o_proj", config.hidden_size, all_heads * v_dim))
+
+    def queries(self, q_latent: Tensor) -> Tensor:
+        return linear(q_latent, self.query).view(len(q_latent), self.count, -1)
 
 
 class SparseMla:
+    """Ranks split the heads, or the tokens if that is faster: all heads then share each gathered row."""
+
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
-        hidden, all_heads, group = config.hidden_size, config.num_attention_heads, weights.group
-        q_rank, rank, k_dim, v_dim = config.q_lora_rank, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim
-        self.heads = len(group.share(all_heads, "attention heads"))
+        hidden, q_rank, rank = config.hidden_size, config.q_lora_rank, config.kv_lora_rank
         self.down = weights.matrix(
             weights.whole("q_a_proj", q_rank, hidden), weights.whole("kv_a_proj_with_mqa", rank, hidden)
         )
         self.ranks, self.takes_fp8 = [q_rank, rank], self.down.scales is not None
         self.q_norm = weights.vector("q_a_layernorm.weight", q_rank)
         self.kv_norm = weights.vector("kv_a_layernorm.weight", rank)
-        self.query = weights.matrix(weights.rows("q_b_proj", all_heads * k_dim, q_rank))
-        up = weights.tensor(weights.rows("kv_b_proj", all_heads * (k_dim + v_dim), rank))
-        self.key_up, self.value_up = up.view(self.heads, -1, rank).split([k_dim, v_dim], 1)
-        self.out = weights.matrix(weights.columns("o_proj", hidden, all_heads * v_dim))
+        self.own = MlaHeads(config, weights)
+        self.all = MlaHeads(config, replace(weights, group=Group())) if weights.group.size > 1 else self.own
         self.indexer = Indexer(config, weights["indexer"], cache)
-        self.latents = cache.paged(rank)
-        self.scale, self.eps = k_dim**-0.5, config.rms_norm_eps
+        self.latents = cache.paged(rank, dtype=FP8 if cache.fp8 else None)
+        self.scales = cache.paged(dtype=torch.float32) if cache.fp8 else None
+        self.scale, self.eps = config.qk_nope_head_dim**-0.5, config.rms_norm_eps
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
-        plain, down = share.gather_all(x.plain, linear(x.narrowest, self.down))
-        q_latent, latent = down.split(self.ranks, 1)
-        q_latent = rms_norm(q_latent, self.q_norm, self.eps)
-        store_latents(rms_norm(latent, self.kv_norm, self.eps), self.latents.data, layout)
-        pools = self.indexer(plain, q_latent, layout)
-        # The up-projections move to the query and the result, so the cached latents are never expanded.
-        q = _by_head(linear(q_latent, self.query).unflatten(1, (self.heads, -1)), self.key_up)
-        attended = sparse_mla(q, self.latents.data, pools, self.indexer.pool, layout, self.scale)
-        return share.reduce(linear(_by_head(attended, self.value_up.mT).flatten(1), self.out))
-
-
-def _by_head(x: Tensor, weight: Tensor) -> Tensor:
-    """[tokens, heads, a] times [heads, a, b], as a contiguous [tokens, heads, b]."""
-    out = x.new_empty(*x.shape[:2], weight.shape[2])
-    torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
-    return out
+        q_latent, latent = linear(x.narrowest, self.down).split(self.ranks, 1)
+        q_latent, latent = rms_norm(q_latent, self.q_norm, self.eps), rms_norm(latent, self.kv_norm, self.eps)
+        keys, head_weights = self.indexer.project(x.plain)
+        latent, keys = share.gather_all(latent, keys)
+        cache, pool = Matrix(self.latents.data, self.scales.data if self.scales else None), self.indexer.pool
+        store_latents(latent, cache, layout)
+        pools = self.indexer(q_latent, head_weights, keys, layout, share.tokens.start)
+        if share.split and not masking_wins(layout, self.own.count, self.scales is not None):
+            q, positions = self.all.queries(q_latent), layout.positions[share.tokens]
+            attended = absorbed_mla(q, self.all.up, cache, pools, positions, pool, self.scale)
+            return linear(attended.flatten(1), self.all.out)
+        q_latent, pools = share.gather_all(q_latent, pools)
+        attended = sparse_mla(self.own.queries(q_latent), self.own.up, cache, pools, pool, layout, self.scale)
+        return share.reduce(linear(attended.flatten(1), self.own.out))
 
 
 def _moe(config: Any, weights: Weights) -> Moe:
@@ -169,7 +192,7 @@ def _check(config: Any) -> None:
         norm_topk_prob=(True,),
         linear_head_dim=(16, 32, 64, 128),
         linear_conv_kernel_dim=(2, 4, 8),
-        kv_lora_rank=(64, 128, 256, 512),
+        kv_lora_rank=(512,),
         index_head_dim=(16, 32, 64, 128),
         index_kpool=(2, 4, 8, 16),
         index_kpool_always_select_tail=(True,),

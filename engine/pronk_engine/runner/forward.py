@@ -1,6 +1,7 @@
 """Turns chunks into a batch on the device, and runs the model on it, from a CUDA graph where there is one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,22 @@ from torch import Tensor
 
 from pronk_engine.models.model import Model
 from pronk_engine.parallel.group import Group
-from pronk_engine.runner.buckets import graph_shapes
+from pronk_engine.runner.buckets import PREFILL_TOKENS, graph_shapes
 from pronk_engine.step import Capacity, Chunk
 from pronk_kernels.layout import Layout, Shape, Span, pack
 
 LAST_SAMPLE = -1  # stands for a token that only the device knows yet
 
 
-def upload(values: Sequence[object] | NDArray[np.int32], device: torch.device) -> Tensor:
-    """Integers as int32 on the device, without waiting for it. Torch keeps pinned memory until its copy is done."""
-    host = torch.from_numpy(np.asarray(values, np.int32))
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+def upload(values: Sequence[object], device: torch.device) -> Tensor:
+    """Integers as int32 on the device, without waiting for it."""
+    return _staged(np.asarray(values, np.int32), device).to(device, non_blocking=True)
+
+
+def _staged(values: NDArray[np.int32], device: torch.device) -> Tensor:
+    """Ready for a copy to `device` that does not wait. Torch keeps pinned memory until such a copy is done."""
+    host = torch.from_numpy(values)
+    return host.pin_memory() if device.type == "cuda" else host
 
 
 class Graph(NamedTuple):
@@ -52,27 +58,30 @@ class Forward:
         tokens, seqs, tiles = exact = Shape.of(spans)
         fitting = (s for s in self.shapes if tokens <= s.tokens and seqs <= s.seqs and tiles <= s.tiles)
         shape = next(fitting, exact)
-        packed = self._pack(spans, [token for chunk in chunks for token in chunk.tokens or [LAST_SAMPLE]], shape)
+        packed = self._pack(spans, chain.from_iterable(chunk.tokens or [LAST_SAMPLE] for chunk in chunks), shape)
         if graph := self.graphs.get(shape):
-            graph.packed.copy_(packed)
+            graph.packed.copy_(packed, non_blocking=True)
             graph.graph.replay()
             self.group.modelled_seconds += graph.modelled_seconds
             return graph.hidden
-        longest = max(span.start + span.count for span in spans)
-        return self._run(packed, shape, self.capacity.max_model_len if shape in self.shapes else longest)
+        return self._run(packed, shape, () if shape in self.shapes else tuple(spans))
 
     def rehearse(self, shape: Shape) -> Tensor:
         """Runs a batch of padding, which compiles the same kernels and takes the same memory as a real one."""
-        return self._run(self._pack([], [], shape), shape, self.capacity.max_model_len)
+        packed = self._pack([], [], shape)
+        if shape not in self.shapes:  # ops that know the sequences have other kernels for short prompts
+            length = min(PREFILL_TOKENS[-1], self.capacity.max_model_len)
+            self._run(packed, shape, (Span(0, 0, length),) * (shape.tokens // length))
+        return self._run(packed, shape)
 
     def capture(self, shape: Shape) -> None:
         """Records a rehearsed shape. Graphs share their memory, so capture the largest first."""
-        packed, graph = self._pack([], [], shape), torch.cuda.CUDAGraph()
+        packed, graph = self._pack([], [], shape).to(self.device), torch.cuda.CUDAGraph()
         pool = next(iter(self.graphs.values())).graph.pool() if self.graphs else None
         self.group.modelled_seconds = 0.0
         # NCCL's watchdog polls events from its own thread, which a global capture would forbid.
         with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-            hidden = self._run(packed, shape, self.capacity.max_model_len)
+            hidden = self._run(packed, shape)
         graph.replay()  # the first replay uploads the graph, and is slow
         self.graphs[shape] = Graph(graph, packed, hidden, self.group.modelled_seconds)
 
@@ -88,13 +97,15 @@ class Forward:
             where, what = upload([places, pages], self.device)
             self.device_table.view(-1).index_copy_(0, where.long(), what)
 
-    def _pack(self, spans: Sequence[Span], tokens: Sequence[int], shape: Shape) -> Tensor:
-        padded = np.zeros(shape.tokens, np.int32)
-        padded[: len(tokens)] = tokens
-        return upload(np.concatenate([pack(spans, self.table, self.capacity.page_size, shape), padded]), self.device)
+    def _pack(self, spans: Sequence[Span], tokens: Iterable[int], shape: Shape) -> Tensor:
+        """The layout and then the tokens, on the host."""
+        padded = np.fromiter(chain(tokens, repeat(0)), np.int32, shape.tokens)
+        return _staged(np.concatenate([pack(spans, self.table, self.capacity.page_size, shape), padded]), self.device)
 
-    def _run(self, packed: Tensor, shape: Shape, max_length: int) -> Tensor:
-        layout = Layout.view(packed, shape, self.device_table, self.capacity.page_size, max_length)
+    def _run(self, packed: Tensor, shape: Shape, known: tuple[Span, ...] = ()) -> Tensor:
+        packed = packed.to(self.device, non_blocking=True)
+        longest = max((span.start + span.count for span in known), default=self.capacity.max_model_len)
+        layout = Layout.view(packed, shape, self.device_table, self.capacity.page_size, longest, known)
         tokens = packed[-shape.tokens :]
         last = self.last_tokens.index_select(0, layout.token_slots)
         return self.model(torch.where(tokens == LAST_SAMPLE, last, tokens), layout)

@@ -32,7 +32,7 @@ def load_model(
     if config.tensor_parallel_size > 1:
         group = DistributedGroup(rank, group.size, rendezvous, device.place)
     tally = Tally(lambda done: progress("Loading weights (MiB)", done >> 20, size >> 20))
-    cache = Cache(device.page_size, device.dtype, device.place)
+    cache = Cache(device.page_size, device.dtype, device.place, config.kv_cache_dtype == "fp8")
     weights = Weights(source, group, device.place, device.dtype, device.is_gpu, tally)
     return release.architecture(release.config, weights, cache), cache, group, size
 
@@ -41,7 +41,7 @@ def rehearse(config: EngineConfig, release: Release, source: Source, group: Grou
     """Builds the model from headers alone, and checks that it uses every tensor and can fit, with its cache."""
     meta = torch.device("meta")
     weights = Weights(source, group, meta, device.dtype, device.is_gpu)
-    cache = Cache(device.page_size, device.dtype, meta)
+    cache = Cache(device.page_size, device.dtype, meta, config.kv_cache_dtype == "fp8")
     model = release.architecture(release.config, weights, cache)
     weights.check_all_read(model.skipped)
     if weights.tally.size > device.allowance:

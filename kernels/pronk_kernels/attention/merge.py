@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pronk_kernels.op import jit
+from pronk_kernels.op import follow, jit
 
 
 def merge_splits(partial: Tensor, lse: Tensor, out: Tensor, starts: Tensor | None = None) -> None:
     """Writes to `out` the mean of each row's splits, weighted by their softmax mass; zeros if all are empty.
 
-    partial: [rows, splits, heads, dim], float32, contiguous, each split normalised. An empty split's is not read.
+    partial: [rows, splits, heads, dim], contiguous, each split normalised. An empty split's is not read.
     lse: [rows, splits, heads], float32, contiguous: log2 of each split's mass, -inf if it is empty.
     out: [tokens, heads, dim], with any token and head strides.
     starts: [rows + 1]. If given, row i goes to token `starts[i]`, and only if its sequence has exactly one token.
@@ -19,7 +19,8 @@ def merge_splits(partial: Tensor, lse: Tensor, out: Tensor, starts: Tensor | Non
     rows, splits, heads, dim = partial.shape
     block = min(triton.next_power_of_2(dim), 128)
     grid = rows, heads, triton.cdiv(dim, block)
-    _merge_splits[grid](partial, lse, out, starts, splits, *out.stride()[:2], heads, dim, 16, block, num_warps=1)
+    sizes = splits, *out.stride()[:2], heads, dim, 16, block
+    _merge_splits[grid](partial, lse, out, starts, *sizes, num_warps=1, launch_pdl=True)
 
 
 @jit("splits")
@@ -36,6 +37,7 @@ def _merge_splits(
     BLOCK_SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    follow()
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     token = row
     if starts is not None:
@@ -51,7 +53,7 @@ def _merge_splits(
         index = (row * splits + split) * HEADS + head
         logs = tl.load(lse + index, split < splits, -float("inf"))
         written = (logs != -float("inf"))[:, None] & (dims < DIM)[None, :]
-        values = tl.load(partial + index[:, None] * DIM + dims[None, :], written, 0.0)
+        values = tl.load(partial + index[:, None] * DIM + dims[None, :], written, 0.0).to(tl.float32)
         new_peak = tl.maximum(peak, tl.max(logs))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(logs - new_peak)
         mass = mass * decay + tl.sum(weights)

@@ -1,128 +1,124 @@
-"""Multi-head latent attention over selected pools, absorbed: one latent row is every head's key and value."""
+"""Multi-head latent attention over selected pools. Chooses among two kernels for the same function."""
 
-import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
+import torch.nn.functional as F
 from torch import Tensor
 
-from pronk_kernels.attention.merge import merge_splits
+from pronk_kernels.attention import masked
+from pronk_kernels.attention.gathered.launch import gather
+from pronk_kernels.attention.latents import latents_at, read_latents
+from pronk_kernels.attention.masks import mask_keys
+from pronk_kernels.gemm.fp8 import Matrix
 from pronk_kernels.layout import Layout
-from pronk_kernels.op import jit, op
+from pronk_kernels.op import op
 
-HEAD_BLOCK = 16
-ROW_BLOCK = 64
-
-
-def store_latents_reference(x: Tensor, cache: Tensor, layout: Layout) -> None:
-    cache.flatten(0, 1)[layout.rows] = x
-
-
-@op(reference=store_latents_reference)
-def store_latents(x: Tensor, cache: Tensor, layout: Layout) -> None:
-    """Writes contiguous `x` [tokens, dim] to its rows of `cache` [pages, page_size, dim]."""
-    _store_latents[(x.shape[0],)](x, cache, layout.rows, x.shape[1], num_warps=1)
+# Masking costs a token its position times the heads. Gathering costs it the same at any position, and nearly the same
+# for up to 32 heads. They meet at this product.
+CROSSOVER = 16 * 14_336
+EXPANDING = 500  # a key and value costs as much as this many queries' attention to it
+FEWEST_MASKED = 1024  # queries: fewer leave SMs idle
+# Gathering for 64 heads, less the link time that it saves, costs a head what masking does at this position. FP8 rows
+# are gathered twice, for 32 heads each.
+ALL_HEADS = 3000
 
 
-def sparse_mla_reference(q: Tensor, cache: Tensor, pools: Tensor, pool: int, layout: Layout, scale: float) -> Tensor:
+def attend_pools_reference(
+    q: Tensor, cache: Matrix, pools: Tensor, positions: Tensor, pool: int, scale: float
+) -> Tensor:
     out = torch.zeros_like(q)
-    by_pool = cache.view(-1, pool, cache.shape[-1])
-    for tokens, span in layout.sequences():
-        for token, position in enumerate(range(span.start, span.start + span.count), tokens.start):
-            rows = by_pool[pools[token][pools[token] >= 0]].flatten(0, 1).float()
-            rows = rows[: len(rows) - -(position + 1) % pool]
-            out[token] = (q[token].float() @ rows.T * scale).softmax(-1) @ rows
+    for token, position in enumerate(positions.tolist()):
+        rows = (pools[token][pools[token] >= 0, None] * pool + torch.arange(pool, device=q.device)).flatten()
+        latents = latents_at(cache, rows[: len(rows) - -(position + 1) % pool])
+        out[token] = (q[token].float() @ latents.T * scale).softmax(-1) @ latents
     return out
+
+
+@op(reference=attend_pools_reference)
+def attend_pools(q: Tensor, cache: Matrix, pools: Tensor, positions: Tensor, pool: int, scale: float) -> Tensor:
+    """Absorbed attention of each token over the latents of its pools, up to itself.
+
+    q: [tokens, heads, 512], contiguous. pools: from `select_pools`, each standing for `pool` adjacent rows.
+    Returns [tokens, heads, 512].
+    """
+    return gather(q, cache, pools, positions, pool, scale)
+
+
+def absorbed_mla(
+    q: Tensor,
+    up: Tensor,
+    cache: Matrix,
+    pools: Tensor,
+    positions: Tensor,
+    pool: int,
+    scale: float,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`sparse_mla` by gathering alone. The up-projections move to the query and the result, so nothing is expanded."""
+    key_up, value_up = up.tensor_split([q.shape[2]], 1)
+    absorbed = q.new_empty(*q.shape[:2], up.shape[2])
+    torch.bmm(q.transpose(0, 1), key_up, out=absorbed.transpose(0, 1))
+    attended = attend_pools(absorbed, cache, pools, positions, pool, scale)
+    out = q.new_empty(*q.shape[:2], value_up.shape[1]) if out is None else out
+    torch.bmm(attended.transpose(0, 1), value_up.mT, out=out.transpose(0, 1))
+    return out
+
+
+def sparse_mla_reference(
+    q: Tensor, up: Tensor, cache: Matrix, pools: Tensor, pool: int, layout: Layout, scale: float
+) -> Tensor:
+    return absorbed_mla(q, up, cache, pools, layout.positions, pool, scale)
 
 
 @op(reference=sparse_mla_reference)
-def sparse_mla(q: Tensor, cache: Tensor, pools: Tensor, pool: int, layout: Layout, scale: float) -> Tensor:
-    """Attention of each token over the rows of its pools, up to itself.
+def sparse_mla(q: Tensor, up: Tensor, cache: Matrix, pools: Tensor, pool: int, layout: Layout, scale: float) -> Tensor:
+    """`attend_pools` between its up-projections, with each token served by the faster kernel.
 
-    q: [tokens, heads, dim], contiguous. cache: [pages, page_size, dim]. pools: from `select_pools`, each standing
-    for `pool` adjacent rows. `dim` is a power of two. Returns [tokens, heads, dim].
+    q: [tokens, heads, key], contiguous. up: [heads, key + value, 512]. Returns [tokens, heads, value].
     """
     tokens, heads, dim = q.shape
-    budget = pools.shape[1] - 1
-    head_blocks = triton.cdiv(heads, HEAD_BLOCK)
-    row_blocks = triton.cdiv((budget + 1) * pool - 1, ROW_BLOCK)
-    # A decode batch has too few tokens to fill the GPU, so its rows are split as well.
-    span = triton.cdiv(row_blocks, max(1, 132 // (tokens * head_blocks)))
-    splits = triton.cdiv(row_blocks, span)
-    out = torch.empty_like(q)
-    partial, lse = out, None
-    if splits > 1:
-        partial = q.new_empty(tokens, splits, heads, dim, dtype=torch.float32)
-        lse = partial.new_empty(tokens, splits, heads)
-    _attend[(tokens, splits, head_blocks)](
-        q,
-        cache,
-        pools,
-        layout.positions,
-        partial,
-        lse,
-        scale * math.log2(math.e),
-        span,
-        budget,
-        pool,
-        heads,
-        dim,
-        HEAD_BLOCK,
-        ROW_BLOCK,
-        # With a program for each SM, deep prefetching hides the gather. With more, a second program does it better.
-        num_stages=5 if splits > 1 else 2,
-    )
-    if lse is not None:
-        merge_splits(partial, lse, out)
+    out = q.new_empty(tokens, heads, up.shape[1] - dim)
+
+    def absorb(part: slice) -> None:
+        if part.stop > part.start:
+            absorbed_mla(q[part], up, cache, pools[part], layout.positions[part], pool, scale, out[part])
+
+    done = 0
+    for part, slot, start in masked_runs(layout, heads) if dim == out.shape[2] == masked.DIM else ():
+        absorb(slice(done, part.start))
+        latents, places = read_latents(cache, layout.page_table[slot], start + part.stop - part.start, q.dtype)
+        masks = mask_keys(pools[part], places, start, pool, layout.page_size)
+        expanded = F.linear(latents, up.flatten(0, 1)).unflatten(1, (heads, -1))
+        masked.masked_attention(q[part], expanded, masks, scale, out[part])
+        done = part.stop
+    absorb(slice(done, tokens))
     return out
 
 
-@jit()
-def _store_latents(x: tl.tensor, cache: tl.tensor, rows: tl.tensor, DIM: tl.constexpr) -> None:
-    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
-    tl.store(cache + tl.load(rows + token).to(tl.int64) * DIM + channel, tl.load(x + token * DIM + channel))
+class Run(NamedTuple):
+    tokens: slice  # of the batch
+    slot: int
+    start: int  # the first one's position
 
 
-@jit("span")
-def _attend(
-    q: tl.tensor,
-    cache: tl.tensor,
-    pools: tl.tensor,
-    positions: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    scale: tl.tensor,
-    span: tl.tensor,
-    BUDGET: tl.constexpr,
-    POOL: tl.constexpr,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-) -> None:
-    token, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    head, channel = tl.program_id(2) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK), tl.arange(0, DIM)
-    length = tl.load(positions + token) + 1
-    end = tl.minimum(tl.minimum(length // POOL, BUDGET) * POOL + length % POOL, (split + 1) * span * ROW_BLOCK)
-    pools += token * (BUDGET + 1)
-    query = tl.load(q + (token * HEADS + head[:, None]) * DIM + channel[None, :], head[:, None] < HEADS, 0.0)
-    top = tl.full((HEAD_BLOCK,), -float("inf"), tl.float32)
-    mass = tl.zeros((HEAD_BLOCK, ROW_BLOCK), tl.float32)
-    total = tl.zeros((HEAD_BLOCK, DIM), tl.float32)
-    for start in range(split * span * ROW_BLOCK, end, ROW_BLOCK):
-        entry = start + tl.arange(0, ROW_BLOCK)
-        # Past the end, read the last row again: what follows it in the cache may be NaN.
-        safe = tl.minimum(entry, end - 1).to(tl.uint32)
-        row = tl.load(pools + safe // POOL) * POOL + safe % POOL
-        latents = tl.load(cache + row.to(tl.int64)[:, None] * DIM + channel[None, :])
-        score = tl.where(entry[None, :] < end, tl.dot(query, latents.T) * scale, -float("inf"))
-        new_top = tl.maximum(top, tl.max(score, 1))
-        weight, fade = tl.exp2(score - new_top[:, None]), tl.exp2(top - new_top)[:, None]
-        total = tl.dot(weight.to(latents.dtype), latents, total * fade)
-        mass, top = mass * fade + weight, new_top
-    norm = tl.sum(mass, 1)
-    place = (token * tl.num_programs(1) + split) * HEADS + head
-    tl.store(out + place[:, None] * DIM + channel[None, :], total / norm[:, None], (head < HEADS)[:, None])
-    if lse is not None:
-        tl.store(lse + place, top + tl.log2(norm), head < HEADS)
+def masked_runs(layout: Layout, heads: int) -> Iterator[Run]:
+    """The tokens of each sequence that masking serves sooner, if that pays for expanding the keys before them."""
+    first, crossover = 0, CROSSOVER // heads
+    for slot, start, count, *_ in layout.known:
+        early = min(count, crossover - start)
+        if early >= FEWEST_MASKED and early * (crossover - start - early / 2) > EXPANDING * start:
+            yield Run(slice(first, first + early), slot, start)
+        first += count
+
+
+def masking_wins(layout: Layout, heads: int, fp8: bool) -> bool:
+    """Whether `heads` heads for every token take less time than all heads for as small a share of the tokens."""
+    tokens, runs = (
+        len(layout.positions),
+        [(part.stop - part.start, start) for part, _, start in masked_runs(layout, heads)],
+    )
+    # A gathered token costs what a masked one does at the crossover.
+    saved = sum(count * (CROSSOVER // heads - start - count / 2) for count, start in runs)
+    return bool(runs) and CROSSOVER // heads - saved / tokens < ALL_HEADS * (2 if fp8 else 1)

@@ -11,7 +11,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from pronk_kernels.gemm.pipeline.store import store, swiglu
-from pronk_kernels.gemm.pipeline.work import Job, Ring, advance, extent, jit, live_rows, locate, next_item
+from pronk_kernels.gemm.pipeline.work import Job, Ring, advance, extent, live_rows, locate, next_item
+from pronk_kernels.gluon import arrive, jit, now
 
 
 @jit()
@@ -46,17 +47,11 @@ def consume(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
         elif ME > 0 and count > 0:  # a half-empty tile
             for _ in range(steps):
                 mbarrier.wait(ring.full.index(stage), phase)
-                _release(ring, stage, True)
+                arrive(ring.empty.index(stage))
                 stage, phase = advance(stage, phase, P)
         item, turn = next_item(job, ring, item, turn)
     if not P.scatter:
         tma.store_wait(0)
-
-
-@jit()
-def _release(ring: Ring, stage: gl.tensor, due: gl.tensor) -> None:
-    gl.thread_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(ring.empty.index(stage), pred=due)
 
 
 @jit()
@@ -108,7 +103,7 @@ def _sum(
             for i in gl.static_range(P.depth):
                 scales += (_scale(zeros, ring, stage, i, 0, ME, P),)
             done = warpgroup_mma_wait(0, parts)
-            _release(ring, stage, True)
+            arrive(ring.empty.index(stage))
             for i in gl.static_range(P.depth):
                 left += (done if P.depth == 1 else done[i]) * scales[i]
         else:
@@ -120,7 +115,7 @@ def _sum(
                 left, right = warpgroup_mma_wait(0, (left, right))
             else:
                 left = warpgroup_mma_wait(0, (left,))
-            _release(ring, stage, True)
+            arrive(ring.empty.index(stage))
         stage, phase = advance(stage, phase, P)
     return left, right, stage, phase
 
@@ -149,24 +144,18 @@ def _sum_wide(
     gl.thread_barrier()  # or Triton puts one at the top of the loop, for the sake of the last tile's store
     for step in range(steps):
         mbarrier.wait(ring.full.index(stage), phase)
-        right = _now(right + part * right_scale)
+        right = now(right + part * right_scale)
         running = _start(part, never, ring, stage, 0, ME, P)
-        _release(ring, _before(stage, P), step > 0)
+        arrive(ring.empty.index(_before(stage, P)), step > 0)
         left_scale, right_scale = _scale(zeros, ring, stage, 0, 0, ME, P), _scale(zeros, ring, stage, 0, 1, ME, P)
         part = warpgroup_mma_wait(0, (running,))
-        left = _now(left + part * left_scale)
+        left = now(left + part * left_scale)
         part = warpgroup_mma_wait(0, (_start(part, never, ring, stage, 1, ME, P),))
         stage, phase = advance(stage, phase, P)
-    _release(ring, _before(stage, P), True)
+    arrive(ring.empty.index(_before(stage, P)))
     return left, right + part * right_scale, stage, phase
 
 
 @jit()
 def _before(stage: gl.tensor, P: gl.constexpr) -> gl.tensor:
     return gl.where(stage == 0, P.stages, stage) - 1
-
-
-@jit()
-def _now(values: gl.tensor) -> gl.tensor:
-    """Stops LLVM from putting off the computation of `values` until they are used."""
-    return gl.inline_asm_elementwise("", "=f,0", [values], gl.float32, False, 1)

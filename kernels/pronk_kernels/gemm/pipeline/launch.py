@@ -13,8 +13,9 @@ from pronk_kernels.gemm.fp8 import BLOCK, Matrix
 from pronk_kernels.gemm.pipeline.consume import consume
 from pronk_kernels.gemm.pipeline.load import load_rows, load_weights, publish_rows
 from pronk_kernels.gemm.pipeline.ragged import describe
-from pronk_kernels.gemm.pipeline.work import DRAWN, Job, Plan, Ring, jit
+from pronk_kernels.gemm.pipeline.work import DRAWN, Job, Plan, Ring
 from pronk_kernels.gemm.tiling import Tiling
+from pronk_kernels.gluon import jit
 from pronk_kernels.op import multiprocessors
 
 _plan = cache(Plan)  # Triton compares a launch's constants with its variants', and one same object is quickest

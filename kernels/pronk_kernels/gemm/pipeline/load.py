@@ -11,12 +11,12 @@ from pronk_kernels.gemm.pipeline.work import (
     advance,
     draw_item,
     extent,
-    jit,
     live_rows,
     locate,
     next_item,
     pairs_of,
 )
+from pronk_kernels.gluon import jit
 
 
 @jit()

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from pronk_kernels.gemm.pipeline.work import jit
+from pronk_kernels.gluon import jit
 
 EDGE = gl.constexpr(2**30)
 

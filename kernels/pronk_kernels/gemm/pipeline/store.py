@@ -5,7 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from pronk_kernels.gemm.pipeline.ragged import box_of, corner_of
-from pronk_kernels.gemm.pipeline.work import Job, jit, pairs_of
+from pronk_kernels.gemm.pipeline.work import Job, pairs_of
+from pronk_kernels.gluon import jit
 
 
 @jit()

@@ -1,24 +1,19 @@
 """What all of a block's warps share: the operands, the ring of stages, and the order of the work."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from pronk_kernels.gluon import Constants, jit
 
 # Every item takes a stage, so no warp is further behind the one that draws. The slots need no barrier to free them.
 DRAWN = gl.constexpr(8)
 
 
-def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
-    """`pronk_kernels.op.jit`, for Gluon."""
-    return lambda function: gluon.jit(function, do_not_specialize=varying)
-
-
 @dataclass(frozen=True)
-class Plan:
+class Plan(Constants):
     """All that a variant of the kernel is compiled for. Sizes are not part of it, so layers share variants."""
 
     rows: int  # of activations in a tile
@@ -37,10 +32,6 @@ class Plan:
     gated: bool
     limit: float | None
     early: bool
-
-    def __post_init__(self) -> None:
-        # Triton unrolls and branches only on values of its own constant type.
-        vars(self).update({name: gl.constexpr(value) for name, value in vars(self).items()})
 
 
 class Job(NamedTuple):

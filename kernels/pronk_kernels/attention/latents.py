@@ -1,0 +1,80 @@
+"""MLA's cache of latents: values [pages, page_size, dim], and for FP8 a scale for each row, [pages, page_size].
+
+A scale is a float32 that bf16 holds exactly, so that kernels can widen codes in bf16 arithmetic.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pronk_kernels.gemm.fp8 import FP8, Matrix
+from pronk_kernels.layout import Layout
+from pronk_kernels.op import follow, jit, op
+
+ROWS = 8  # for each program that reads
+
+
+def store_latents_reference(x: Tensor, cache: Matrix, layout: Layout) -> None:
+    if cache.scales is not None:
+        scales = x.float().abs().amax(1).clamp(min=1e-10) / 448
+        scales = scales.bfloat16().float()
+        cache.scales.view(-1)[layout.rows], x = scales, (x.float() / scales[:, None]).to(FP8)
+    cache.values.flatten(0, 1).view(torch.uint8)[layout.rows] = x.view(torch.uint8)
+
+
+@op(reference=store_latents_reference)
+def store_latents(x: Tensor, cache: Matrix, layout: Layout) -> None:
+    """Writes `x` [tokens, dim] to its rows of `cache`."""
+    _store_latents[(len(x),)](x, x.stride(0), *cache, layout.rows, x.shape[1], num_warps=1, launch_pdl=True)
+
+
+def latents_at(cache: Matrix, rows: Tensor) -> Tensor:
+    """Some rows of `cache`, in float32. For references."""
+    values = cache.values.flatten(0, 1).view(torch.uint8)[rows].view(cache.values.dtype).float()
+    return values if cache.scales is None else values * cache.scales.view(-1)[rows, None]
+
+
+def read_latents(cache: Matrix, pages: Tensor, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The first `length` rows of a sequence's `pages`; and a table of those pages' places, whose rest is undefined."""
+    all_pages, page_size, dim = cache.values.shape
+    out, places = pages.new_empty(length, dim, dtype=dtype), pages.new_empty(all_pages)
+    _read_latents[(triton.cdiv(length, ROWS),)](*cache, pages, out, places, length, page_size, dim, ROWS)
+    return out, places
+
+
+@jit()
+def _store_latents(
+    x: tl.tensor, stride: tl.tensor, values: tl.tensor, scales: tl.tensor, rows: tl.tensor, DIM: tl.constexpr
+) -> None:
+    follow()
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
+    row, latent = tl.load(rows + token).to(tl.int64), tl.load(x + token * stride + channel).to(tl.float32)
+    if scales is not None:
+        scale = (tl.maximum(tl.max(tl.abs(latent)), 1e-10) / 448).to(tl.bfloat16).to(tl.float32)
+        tl.store(scales + row, scale)
+        latent /= scale
+    tl.store(values + row * DIM + channel, latent)
+
+
+@jit("pages", "length")
+def _read_latents(
+    values: tl.tensor,
+    scales: tl.tensor,
+    pages: tl.tensor,
+    out: tl.tensor,
+    places: tl.tensor,
+    length: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    place = tl.program_id(0) * ROWS // PAGE_SIZE
+    page = tl.load(pages + place)
+    tl.store(places + page, place)
+    position, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIM)
+    row = page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE
+    latents = tl.load(values + row * DIM + channel).to(tl.float32)
+    if scales is not None:
+        latents *= tl.load(scales + row)
+    tl.store(out + position * DIM + channel, latents, position < length)
