@@ -7,7 +7,8 @@ from tests.kernels.cases import DEVICE, error, randn, real
 
 
 @pytest.mark.parametrize(
-    ("tokens", "hidden"), [(1, 128), (19, 208), (3, 384), *(real(tokens, 4096) for tokens in (1, 65, 1001, 13312))]
+    ("tokens", "hidden"),
+    [(1, 128), (19, 208), (3, 1152), (65, 72), (131, 384), *(real(tokens, 4096) for tokens in (1, 65, 1001, 13312))],
 )
 def test_hyper_connect(tokens, hidden):
     projection = randn(24, 4 * hidden, std=(4 * hidden) ** -0.5)
