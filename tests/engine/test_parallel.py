@@ -79,7 +79,7 @@ def test_a_simulated_rank_never_spreads_padding():
     assert share.live >= share.count
 
 
-def test_a_split_batch_counts_two_collectives_for_each_sublayer(tmp_path):
+def test_a_split_batch_sends_each_half_of_an_all_reduce_apart(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(tiny_glm(vocab_size=512, max_position_embeddings=1024)))
     engine = InProcess(tmp_path, load_format="dummy", simulate_tp=4, max_num_batched_tokens=512)
     group, sent = engine.runner.group, []
@@ -88,5 +88,4 @@ def test_a_split_batch_counts_two_collectives_for_each_sublayer(tmp_path):
     [reply] = engine.generate([random_tokens(512)], 1)
 
     assert math.isfinite(reply.logprobs[0])
-    assert len(sent) >= 2 * len(engine.runner.model.sublayers) + 2
-    assert sent[:2] == [3 / 4 * 512 * 128 * 4] * 2
+    assert sent[:4] == [3 / 4 * 512 * 128 * 4] * 4  # the first layer: KDA, then a dense MLP
