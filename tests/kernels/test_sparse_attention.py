@@ -62,7 +62,7 @@ def test_attend_pools(spans, heads, fp8, pool):
 
     got, want = attend_pools.kernel(*inputs), attend_pools.reference(*inputs)
 
-    assert max(map(error, got[:live], want[:live])) < (8e-3 if fp8 else 5e-3)
+    assert max(map(error, got[:live], want[:live])) < 5e-3
     assert torch.equal(got[:live], attend_pools.kernel(*inputs)[:live])
 
 

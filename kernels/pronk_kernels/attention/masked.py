@@ -190,9 +190,8 @@ def _consume(job: Job, ME: gl.constexpr) -> None:
     values, inverse = _take(job.v, job.count - 1), _by_total(1 / gl.maximum(mass, 0.5))  # a wanted key weighs 1
     totals = left * fade, right * fade
     for half in gl.static_range(2):
-        own.index(half).store(
-            (warpgroup_mma(narrow, job.v.tiles.index(values + half), totals[half]) * inverse).to(gl.bfloat16)
-        )
+        total = warpgroup_mma(narrow, job.v.tiles.index(values + half), totals[half])
+        own.index(half).store((total * inverse).to(gl.bfloat16))
     fence_async_shared()
     gl.thread_barrier()
     for half in gl.static_range(2):

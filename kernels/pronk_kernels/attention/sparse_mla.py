@@ -31,7 +31,7 @@ def attend_pools_reference(
     out = torch.zeros_like(q)
     for token, position in enumerate(positions.tolist()):
         rows = (pools[token][pools[token] >= 0, None] * pool + torch.arange(pool, device=q.device)).flatten()
-        latents = latents_at(cache, rows[: len(rows) - -(position + 1) % pool])
+        latents = latents_at(cache, rows[: len(rows) - -(position + 1) % pool]).to(q.dtype).float()
         out[token] = (q[token].float() @ latents.T * scale).softmax(-1) @ latents
     return out
 

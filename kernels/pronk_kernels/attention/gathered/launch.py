@@ -2,13 +2,13 @@
 
 import math
 from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from pronk_kernels.attention.gathered.consume import add, score
@@ -19,7 +19,7 @@ from pronk_kernels.gemm.fp8 import Matrix
 from pronk_kernels.gluon import barriers, jit
 from pronk_kernels.op import multiprocessors
 
-TUNE: dict[str, Any] = {}
+_plan = cache(Plan)
 
 
 def gather(q: Tensor, rows: Matrix, indices: Tensor, lengths: Tensor | None, pool: int, scale: float) -> Tensor:
@@ -31,18 +31,14 @@ def gather(q: Tensor, rows: Matrix, indices: Tensor, lengths: Tensor | None, poo
     if not out.numel():
         return out
     # 64 heads leave the loader no registers to widen FP8 in, or to find a split.
-    most = 32 if fp8 or 2 * tokens * triton.cdiv(heads, 64) <= blocks else 64
-    plan = _plan(heads, math.gcd(heads, most), pool, **{k: v for k, v in TUNE.items() if k != "splits"})
-    splits = max(
-        1, min(blocks // (tokens * plan.groups), triton.cdiv(width * pool, ROWS.value), TUNE.get("splits", 999))
-    )
-    items, partial, log_masses = tokens * splits * plan.groups.value, out, None
+    share = math.gcd(heads, 32 if fp8 or 2 * tokens * triton.cdiv(heads, 64) <= blocks else 64)
+    groups, swap = heads // share, share < 64
+    splits = max(1, min(blocks // (tokens * groups), triton.cdiv(width * pool, ROWS.value)))
+    items, partial, log_masses = tokens * splits * groups, out, None
     if splits > 1:
-        partial, log_masses = (
-            q.new_empty(tokens, splits, heads, DIM),
-            q.new_empty(tokens, splits, heads, dtype=torch.float32),
-        )
-    box = [plan.heads.value, QUARTER.value]
+        partial = q.new_empty(tokens, splits, heads, DIM)
+        log_masses = q.new_empty(tokens, splits, heads, dtype=torch.float32)
+    box = [share, QUARTER.value]
     _gather[(min(items, blocks),)](
         TensorDescriptor.from_tensor(q.view(-1, DIM), box, TILE.value),
         rows.values.view(torch.int32) if fp8 else rows.values,
@@ -53,21 +49,14 @@ def gather(q: Tensor, rows: Matrix, indices: Tensor, lengths: Tensor | None, poo
         log_masses,
         indices.new_zeros(1) if items > blocks else None,
         *(scale * math.log2(math.e), items, splits, width),
-        plan,
+        # Few heads wait on the gather. Shared memory beyond 164 KiB slows that: it shrinks the L1 that copies use.
+        _plan(share, groups, pool, swap, stages=2 if swap else 3, direct=share <= 16, held=0 if swap else 3),
         maxnreg=128,
         launch_pdl=True,
     )
     if log_masses is not None:
         merge_splits(partial, log_masses, out)
     return out
-
-
-@cache
-def _plan(heads: int, most: int, pool: int, **tune: Any) -> Plan:
-    base = dict(
-        swap=most < 64, stages=2 + (most == 64), held=3 * (most == 64), late=most == 64, pace=0, lazy=most == 64
-    )
-    return Plan(most, heads // most, pool, **base | tune)
 
 
 @jit("indices", "lengths", "items", "splits", "width")
@@ -94,17 +83,20 @@ def _gather(
 def _specialize(job: Job, P: gl.constexpr) -> None:
     ring = Ring(
         gl.allocate_shared_memory(gl.bfloat16, [P.stages * 4, ROWS, QUARTER], TILE),
-        gl.allocate_shared_memory(gl.int32, [P.stages, 1], FLAT),
         gl.allocate_shared_memory(gl.int64, [P.stages, 1], FLAT),
-        gl.allocate_shared_memory(gl.bfloat16, [2, P.heads, ROWS], TILE),
+        gl.allocate_shared_memory(gl.bfloat16, [P.stages - 1, P.heads, ROWS], TILE),
         gl.allocate_shared_memory(gl.float32, [P.stages, P.heads], FLAT),
         barriers(P.stages, 128 + 1),
         barriers(P.stages, 1),
         barriers(P.stages, 2),
+        gl.allocate_shared_memory(gl.int32, [2, 1], FLAT),
+        gl.allocate_shared_memory(gl.bfloat16, [2 * 4 if P.direct else 4 - P.held, P.heads, QUARTER], TILE),
+        barriers(2, 1),
     )
+    fence_async_shared()
     # The first job runs in the block's own four warps, with the registers that the others leave.
     gl.warp_specialize(
         [(score, (job, ring, P)), (add, (job, ring, 0, P)), (add, (job, ring, 1, P)), (load, (job, ring, P))],
         [4, 4, 4],
-        [96, 96, 200] if P.swap else [160, 160, 32],
+        [160, 160, 32] if not P.swap else [128, 128, 64] if job.row_scales is None else [96, 96, 184],
     )

@@ -38,32 +38,36 @@ WIDEN = gl.constexpr(
 @jit()
 def load(job: Job, ring: Ring, P: gl.constexpr) -> None:
     gdc_wait()
-    item, turn = gl.program_id(0), first_turn(P)
+    item, count, turn = gl.program_id(0), 0, first_turn(P)
     while item < job.items:
         token, indices, entries = locate(job, item, P)
-        _announce(ring, item, turn, P)
-        full = ring.full.index(stage_of(turn, P))
-        async_copy.mbarrier_arrive(full, increment_count=False)
-        gl.thread_barrier()
-        mbarrier.expect(full, P.heads * 4 * QUARTER * 2)
+        _open(ring, item, count, turn, P)
+        opened = ring.opened.index(count & 1)
+        mbarrier.expect(opened, P.heads * 4 * QUARTER * 2)
         for part in gl.static_range(4):
             corner = [(token * P.groups + item % P.groups) * P.heads, part * QUARTER]
-            tma.async_copy_global_to_shared(job.q, corner, full, by_head(ring, turn, part, P))
+            target = ring.queries.index((count & 1) * 4 + part) if P.direct else by_head(ring, turn + 1, part, P)
+            tma.async_copy_global_to_shared(job.q, corner, opened, target)
+        if not P.direct:
+            turn += 1
+            _publish(ring, turn, P)
         if job.row_scales is None:
             _copy(job, ring, indices, entries, turn, P)
         else:
             _widen(job, ring, indices, entries, turn, P)
-        turn += 1 + turns_for(entries)
+        count, turn = count + 1, turn + turns_for(entries)
         # SMs differ in how fast they reach L2, so blocks draw their items.
         item = job.items if job.ticket is None else gl.num_programs(0) + gl.atomic_add(job.ticket, 1, sem="relaxed")
-    _announce(ring, item, turn, P)
-    _publish(ring, turn, P)
+    _open(ring, item, count, turn, P)
+    mbarrier.arrive(ring.opened.index(count & 1))
 
 
 @jit()
-def _announce(ring: Ring, item: gl.tensor, turn: gl.tensor, P: gl.constexpr) -> None:
-    wait(ring.empty, turn - P.stages, P)
-    ring.items.index(stage_of(turn, P)).store(gl.full([1], item, gl.int32, LANES))
+def _open(ring: Ring, item: gl.tensor, count: gl.tensor, turn: gl.tensor, P: gl.constexpr) -> None:
+    """Names the next item. Once the next stage is empty, the last item but one is done."""
+    wait(ring.empty, turn + 1 - P.stages, P)
+    ring.items.index(count & 1).store(gl.full([1], item, gl.int32, LANES))
+    gl.thread_barrier()
 
 
 @jit()
@@ -120,12 +124,8 @@ def _copy(job: Job, ring: Ring, indices: gl.tensor, entries: gl.tensor, turn: gl
             index = _indices(indices, first + ROWS, entries, 8, P)
         wait(ring.empty, turn - P.stages, P)
         for part in gl.static_range(4):
-            if P.pace:
-                async_copy.wait_group(P.pace - 1)
             target = ring.tiles.index(stage_of(turn, P) * 4 + part)
             async_copy.async_copy_global_to_shared(target, source + part * QUARTER, live, ".cg")
-            if P.pace:
-                async_copy.commit_group()
         _mark(ring, _bits(live), turn, P)
         _publish(ring, turn, P)
         if not EARLY:

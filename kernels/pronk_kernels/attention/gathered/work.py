@@ -26,10 +26,8 @@ class Plan(Constants):
     pool: int  # adjacent rows that an index stands for
     swap: bool  # rows on the MMAs' left side, heads on the right
     stages: int
-    held: int  # quarters of the query that stay in registers. The rest stay in shared memory
-    late: bool
-    pace: int
-    lazy: bool
+    direct: bool  # there is room for two queries. Otherwise each passes through a stage, on its way to the one place
+    held: int  # quarters of such a query that go to registers
 
 
 class Job(NamedTuple):
@@ -51,13 +49,16 @@ class Ring(NamedTuple):
     """A stage is `full`, then `scored`, then `empty`. Each warpgroup counts its turns through the stages."""
 
     tiles: gl.shared_memory_descriptor
-    items: gl.shared_memory_descriptor  # with a query: whose it is
-    live: gl.shared_memory_descriptor  # with rows: a bit for each that exists
-    weights: gl.shared_memory_descriptor  # of only two turns: a third would not fit
+    live: gl.shared_memory_descriptor  # a bit for each row that exists
+    weights: gl.shared_memory_descriptor  # of one turn fewer than the stages, which is all that fits
     fades: gl.shared_memory_descriptor  # what a head's sum so far must be multiplied by
     full: gl.shared_memory_descriptor
     scored: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
+    # A second ring, of two items. One is `opened` when its query has landed.
+    items: gl.shared_memory_descriptor
+    queries: gl.shared_memory_descriptor
+    opened: gl.shared_memory_descriptor
 
 
 @jit()
@@ -86,8 +87,8 @@ def turns_for(entries: gl.tensor) -> gl.tensor:
 
 @jit()
 def first_turn(P: gl.constexpr) -> gl.tensor:
-    """Two rounds in, so that the turns before it are positive, and over."""
-    return gl.to_tensor(2 * P.stages)
+    """The turn before the first. That is two rounds in, so that earlier ones are positive, and over."""
+    return gl.to_tensor(2 * P.stages - 1)
 
 
 @jit()
