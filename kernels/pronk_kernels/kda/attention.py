@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pronk_kernels.kda.chunked import chunked_kda
+from pronk_kernels.kda.chunked import prepare
 from pronk_kernels.kda.inputs import KdaInputs, KdaWeights
 from pronk_kernels.kda.recurrent import recurrent_kda
+from pronk_kernels.kda.scan import scan
 from pronk_kernels.layout import Layout
 from pronk_kernels.op import op
 
@@ -44,7 +45,9 @@ def kda(states: Tensor, tails: Tensor, inputs: KdaInputs, weights: KdaWeights, l
     inputs. Mutates both, in each sequence's slot and in its snapshot's. `dim` is a power of two, from 16 to 128.
     """
     out = inputs.qkv.new_empty(inputs.gate.shape)
+    # In this order: `prepare` reads the tails that `recurrent_kda` overwrites, and `scan` starts beside the latter.
+    prepared = prepare(tails, inputs, weights, layout) if layout.tiles else None
     recurrent_kda(states, tails, inputs, weights, layout, out)
-    if layout.tiles:
-        chunked_kda(states, tails, inputs, weights, layout, out)
+    if prepared:
+        scan(states, prepared, inputs.gate, weights, layout, out)
     return out

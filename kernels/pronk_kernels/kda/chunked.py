@@ -1,267 +1,276 @@
-"""KDA for sequences with several tokens, a tile of 64 at a time.
+"""All of the chunked delta rule that does not involve the state, for every tile at once.
 
 With G the decay accumulated since a tile's start, and S [value, key] the state at its start:
 
-    U = (I + beta tril(K G (K / G)^T, -1))^-1 beta (V - K G S^T)     what each token writes
+    T = (I + beta tril(K G (K / G)^T, -1))^-1 beta
+    U = T V - T K G S^T                                 what each token writes
     O = Q G S^T + tril(Q G (K / G)^T) U
     S = S G_last + U^T K G_last / G
 
-All that does not involve S is prepared for every tile at once. Only the scan runs in order.
+A tile is held as a tuple of ROWS tensors: the first row of every group of ROWS tokens, the second, and so on. A thread
+then has neighbouring tokens in its own registers, and the convolution and the running decay need no exchange.
+
+Q and K keep their lengths, which are known only after the last channel. K's go into T, and Q's into the norm's epsilon.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from pronk_kernels.kda.inputs import KdaInputs, KdaWeights, convolve, gated_norm, keep_tail, log2_decay, unit
+from pronk_kernels.kda.inputs import KdaInputs, KdaWeights, log2_decay, prefetch, sigmoid
 from pronk_kernels.layout import TILE, Layout, span_of
-from pronk_kernels.op import jit
+from pronk_kernels.op import follow, jit
 
 # 1 / G is taken over 16 tokens at most, and exp(16 x 5) still fits float32 and bf16.
 LOWEST_BOUND = -5.0
 
 
-def chunked_kda(
-    states: Tensor, tails: Tensor, inputs: KdaInputs, weights: KdaWeights, layout: Layout, out: Tensor
-) -> None:
-    heads, dim = states.shape[1:3]
-    qkv, forget, beta, gate = ((x, x.stride(0)) for x in inputs)
-    rows = out.new_empty(layout.tiles, heads, 4, TILE, dim)  # Q, K and V; then Q G, K G, V and K G_last / G
-    squares = out.new_empty(layout.tiles, heads, 2, TILE, TILE)  # the inverse times beta, and Q against K
-    decays = out.new_empty(layout.tiles, heads, dim, dtype=torch.float32)  # G_last
-    seqs, tiles = (layout.starts, layout.lengths), (layout.tile_seqs, layout.tile_positions)
-    snapshots, sizes = (layout.snapshot_at, layout.snapshot_slots), (heads, dim, TILE)
+class Prepared(NamedTuple):
+    """Each is [tiles, heads, ...]. Tokens outside the batch write nothing."""
 
-    history = (*qkv, tails, tails.stride(0), layout.slots, *seqs)
-    _convolve[(4 * 3 * heads, layout.tiles)](rows, weights.conv, *history, *tiles, *sizes, len(weights.conv))
-    _keep_tails[(heads, layout.seqs)](*history, *snapshots, heads, dim, len(weights.conv), num_warps=1)
-    gates = (*forget, *beta, weights.log_rate, weights.forget_bias, weights.lower_bound)
-    _prepare[(heads, layout.tiles)](rows, squares, decays, *gates, *seqs, *tiles, *sizes, min(dim, 32), num_stages=2)
-    values = min(dim, 64)
-    readers = [
-        TensorDescriptor.from_tensor(tensor.flatten(0, 3), [TILE, width])
-        for tensor, width in ((rows, dim), (rows, values), (squares, TILE))
-    ]
-    where = (states, states.stride(0), layout.slots, *seqs, *snapshots, layout.first_tiles)
-    _scan[(dim // values, heads, layout.seqs)](*readers, decays, out, *where, *sizes, values, num_stages=3)
-    _finish[(heads, layout.tiles)](out, *gate, weights.norm, weights.eps, *seqs, *tiles, *sizes, num_warps=8)
+    rows: Tensor  # [4, TILE, dim]: Q G, T K G, T V (stored as [dim, TILE]) and K G_last / G
+    scores: Tensor  # [TILE, TILE]: tril(Q G (K / G)^T)
+    decays: Tensor  # [dim] float32: G_last
+    epsilons: Tensor  # [TILE] float32: for the norm, which gets the output of an unscaled Q
 
 
-@jit()
-def _convolve(
-    rows: tl.tensor,
-    conv: tl.tensor,
-    qkv: tl.tensor,
-    stride: tl.tensor,
-    tails: tl.tensor,
-    tail_stride: tl.tensor,
-    slots: tl.tensor,
-    starts: tl.tensor,
-    lengths: tl.tensor,
-    tile_seqs: tl.tensor,
-    tile_positions: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    TILE: tl.constexpr,
-    TAPS: tl.constexpr,
-) -> None:
-    """A quarter of a tile, for one head of Q, K or V. Rows outside the batch are zero, so they write nothing."""
-    tile, quarter, vector = tl.program_id(1), tl.program_id(0) % 4, tl.program_id(0) // 4
-    first, seq = tl.load(tile_positions + tile), tl.load(tile_seqs + tile)
-    if first < 0:
-        return
-    start, end, shift = span_of(seq, starts, lengths)
-    row, lane = quarter * (TILE // 4) + tl.arange(0, TILE // 4)[:, None], tl.arange(0, DIM)[None, :]
-    position, channel = first + row, vector * DIM + lane
-    live, near = (position >= start) & (position < end), first < start + TAPS - 1
-    tail = tails + tl.load(slots + seq).to(tl.int64) * tail_stride
-    x = convolve(qkv + shift * stride, stride, tail, conv, position, start, live, near, channel, 3 * HEADS * DIM, TAPS)
-    part = vector // HEADS
-    if part < 2:
-        x = unit(x) * tl.where(part == 0, DIM**-0.5, 1.0)
-    tl.store(rows + (((tile.to(tl.int64) * HEADS + vector % HEADS) * 4 + part) * TILE + row) * DIM + lane, x)
-
-
-@jit()
-def _keep_tails(
-    qkv: tl.tensor,
-    stride: tl.tensor,
-    tails: tl.tensor,
-    tail_stride: tl.tensor,
-    slots: tl.tensor,
-    starts: tl.tensor,
-    lengths: tl.tensor,
-    snapshot_at: tl.tensor,
-    snapshot_slots: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    TAPS: tl.constexpr,
-) -> None:
-    seq, channel = tl.program_id(1), tl.program_id(0) * DIM + tl.arange(0, DIM)
-    start, end, shift = span_of(seq, starts, lengths)
-    if end - start < 2:
-        return
-    qkv += shift * stride
-    tail, snapshot = tails + tl.load(slots + seq).to(tl.int64) * tail_stride, tl.load(snapshot_slots + seq)
-    if snapshot > 0:
-        target = tails + snapshot.to(tl.int64) * tail_stride
-        keep_tail(qkv, stride, tail, target, start, tl.load(snapshot_at + seq), channel, 3 * HEADS * DIM, TAPS)
-    keep_tail(qkv, stride, tail, tail, start, end, channel, 3 * HEADS * DIM, TAPS)
-
-
-@jit()
-def _invert(lower: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """(I + lower)^-1 for a strictly lower triangle, by doubling the diagonal blocks that are done.
-
-    The power series takes no more products, but its terms grow like binomials when keys repeat.
-    """
-    row, column = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    apart = row ^ column
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
-    for level in range(1, TILE.bit_length() - 1):
-        link = tl.where(apart >> level == 1, lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, link), inverse)
-    return inverse
+def prepare(tails: Tensor, inputs: KdaInputs, weights: KdaWeights, layout: Layout) -> Prepared:
+    heads, dim, empty = len(weights.log_rate), len(weights.norm), inputs.qkv.new_empty
+    quarters = empty(layout.tiles, heads, 4, dim, dtype=torch.float32)
+    prepared = Prepared(
+        empty(layout.tiles, heads, 4, TILE, dim),
+        empty(layout.tiles, heads, TILE, TILE),
+        empty(layout.tiles, heads, dim, dtype=torch.float32),
+        empty(layout.tiles, heads, TILE, dtype=torch.float32),
+    )
+    _prepare[(heads, layout.tiles)](
+        *prepared,
+        quarters,
+        *(x for tensor in (inputs.qkv, inputs.forget, inputs.beta, tails) for x in (tensor, tensor.stride(0))),
+        *(weights.conv, weights.log_rate, weights.forget_bias, weights.lower_bound, weights.eps),
+        *(layout.slots, layout.starts, layout.lengths, layout.tile_seqs, layout.tile_positions),
+        *(heads, dim, TILE, len(weights.conv)),
+        STEP=min(dim, 64),
+        ROWS=8,
+        num_stages=1,
+        launch_pdl=True,
+    )
+    return prepared
 
 
 @jit()
 def _prepare(
     rows: tl.tensor,
-    squares: tl.tensor,
+    scores: tl.tensor,
     decays: tl.tensor,
+    epsilons: tl.tensor,
+    quarters: tl.tensor,
+    qkv: tl.tensor,
+    qkv_stride: tl.tensor,
     forget: tl.tensor,
-    forget_stride: tl.tensor,
+    forget_stride: tl.constexpr,
     beta: tl.tensor,
     beta_stride: tl.tensor,
+    tails: tl.tensor,
+    tail_stride: tl.tensor,
+    conv: tl.tensor,
     log_rate: tl.tensor,
     forget_bias: tl.tensor,
     lower_bound: tl.tensor,
-    starts: tl.tensor,
-    lengths: tl.tensor,
-    tile_seqs: tl.tensor,
-    tile_positions: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    TILE: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    head, tile = tl.program_id(0), tl.program_id(1)
-    first = tl.load(tile_positions + tile)
-    if first < 0:
-        return
-    start, end, shift = span_of(tl.load(tile_seqs + tile), starts, lengths)
-    row, column = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    live, token = (first + row >= start) & (first + row < end), first + row + shift
-    index = tile.to(tl.int64) * HEADS + head
-    narrow = rows.dtype.element_ty
-    rate = tl.exp(tl.load(log_rate + head))
-    scores, overlaps = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
-    for offset in range(0, DIM, STEP):
-        lane = offset + tl.arange(0, STEP)[None, :]
-        place = rows + (index * 4 * TILE + row) * DIM + lane
-        q, k = tl.load(place).to(tl.float32), tl.load(place + TILE * DIM).to(tl.float32)
-        raw = tl.load(forget + token * forget_stride + head * DIM + lane, live, 0.0)
-        decay = tl.cumsum(tl.where(live, log2_decay(raw, forget_bias + head * DIM + lane, rate, lower_bound), 0.0), 0)
-        # Each half of the tile measures decay from its own middle, which keeps both factors of a product in range.
-        upper, lower, last = _row(decay, TILE // 4 - 1), _row(decay, 3 * TILE // 4 - 1), _row(decay, TILE - 1)
-        since_start, top = tl.exp2(decay), row < TILE // 2
-        tl.store(place, q * since_start)
-        tl.store(place + TILE * DIM, k * since_start)
-        tl.store(place + 3 * TILE * DIM, k * tl.exp2(last - decay))
-        tl.store(decays + index * DIM + lane, tl.exp2(last))
-        since_middle = tl.exp2(decay - tl.where(top, upper, lower))
-        q_left, k_left = q * since_middle, k * since_middle
-        k_upper = tl.where(top, k * tl.exp2(upper - decay), 0.0).to(narrow).T
-        k_lower = (k * tl.exp2(lower - decay)).to(narrow).T
-        scores = tl.dot(tl.where(top, q_left, 0.0).to(narrow), k_upper, scores)
-        scores = tl.dot(tl.where(top, 0.0, q_left).to(narrow), k_lower, scores)
-        overlaps = tl.dot(tl.where(top, k_left, 0.0).to(narrow), k_upper, overlaps)
-        overlaps = tl.dot(tl.where(top, 0.0, k_left).to(narrow), k_lower, overlaps)
-
-    # Entries above the diagonal may have overflowed. They are replaced, never multiplied by zero.
-    squares += (index * 2 * TILE + row) * TILE + column
-    tl.store(squares + TILE * TILE, tl.where(row >= column, scores, 0.0))
-    strength = tl.sigmoid(tl.load(beta + token * beta_stride + head, live, 0.0).to(tl.float32))
-    tl.store(squares, _invert(tl.where(row > column, overlaps * strength, 0.0), TILE) * strength.T)
-
-
-@jit()
-def _row(x: tl.tensor, ROW: tl.constexpr) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, x.shape[0])[:, None] == ROW, x, 0.0), 0)[None, :]
-
-
-@jit()
-def _scan(
-    rows: tl.tensor_descriptor,
-    value_rows: tl.tensor_descriptor,
-    squares: tl.tensor_descriptor,
-    decays: tl.tensor,
-    out: tl.tensor,
-    states: tl.tensor,
-    state_stride: tl.tensor,
+    eps: tl.tensor,
     slots: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
-    snapshot_at: tl.tensor,
-    snapshot_slots: tl.tensor,
-    first_tiles: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    TILE: tl.constexpr,
-    VALUES: tl.constexpr,
-) -> None:
-    """Carries VALUES rows of one head's state through a sequence. Transposed, so that they stay in registers."""
-    first_value, head, seq = tl.program_id(0) * VALUES, tl.program_id(1), tl.program_id(2)
-    start, end, shift = span_of(seq, starts, lengths)
-    if end - start < 2:
-        return
-    slot, snapshot = tl.load(slots + seq).to(tl.int64), tl.load(snapshot_slots + seq).to(tl.int64)
-    value, key, place = tl.arange(0, VALUES)[:, None], tl.arange(0, DIM), tl.arange(0, TILE)[None, :]
-    states += (head * DIM + first_value) * DIM
-    out += (shift * HEADS + head) * DIM + first_value
-    state = tl.load(states + slot * state_stride + value * DIM + key[None, :])
-    tile_shift = tl.load(first_tiles + seq) - start // TILE
-    narrow = out.dtype.element_ty
-
-    # Two legs, the first empty unless there is a snapshot: a branch in the loop would stop its loads running ahead.
-    bounds = (start // TILE, tl.where(snapshot > 0, tl.load(snapshot_at + seq), start) // TILE, tl.cdiv(end, TILE))
-    for leg in tl.static_range(2):
-        for tile in range(bounds[leg], bounds[leg + 1]):
-            index = (tile + tile_shift) * HEADS + head
-            planes, pair = index * 4 * TILE, index * 2 * TILE
-            decay = tl.load(decays + index * DIM + key)
-            before = state.to(narrow)
-            v = value_rows.load([planes + 2 * TILE, first_value]).T.to(tl.float32)
-            missing = v - tl.dot(before, rows.load([planes + TILE, 0]).T)
-            written = tl.dot(missing.to(narrow), squares.load([pair, 0]).T).to(narrow)
-            result = tl.dot(written, squares.load([pair + TILE, 0]).T, tl.dot(before, rows.load([planes, 0]).T))
-            live = (place >= start - tile * TILE) & (place < end - tile * TILE)
-            tl.store(out + tl.cast(tile, tl.int64) * TILE * HEADS * DIM + (place * HEADS * DIM + value), result, live)
-            state = tl.dot(written, rows.load([planes + 3 * TILE, 0]), state * decay[None, :])
-        target = snapshot if leg == 0 else slot
-        tl.store(states + target * state_stride + value * DIM + key[None, :], state, target > 0)
-
-
-@jit()
-def _finish(
-    out: tl.tensor,
-    gate: tl.tensor,
-    gate_stride: tl.tensor,
-    norm: tl.tensor,
-    eps: tl.tensor,
-    starts: tl.tensor,
-    lengths: tl.tensor,
     tile_seqs: tl.tensor,
     tile_positions: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
+    TAPS: tl.constexpr,
+    STEP: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    tile, lane = tl.program_id(1), tl.arange(0, DIM)[None, :]
-    start, end, shift = span_of(tl.load(tile_seqs + tile), starts, lengths)
-    position = tl.load(tile_positions + tile) + tl.arange(0, TILE)[:, None]
-    live, channel = (position >= start) & (position < end), tl.program_id(0) * DIM + lane
-    out += (position + shift) * HEADS * DIM + channel
-    raw_gate = tl.load(gate + (position + shift) * gate_stride + channel, live, 0.0)
-    tl.store(out, gated_norm(tl.load(out, live, 0.0).to(tl.float32), raw_gate, tl.load(norm + lane), eps, DIM), live)
+    follow()
+    WIDTH: tl.constexpr = HEADS * DIM
+    PLANE: tl.constexpr = TILE * DIM
+    head, tile = tl.program_id(0), tl.program_id(1)
+    first, seq = tl.load(tile_positions + tile), tl.load(tile_seqs + tile)
+    if first < 0:
+        return
+    start, end, shift = span_of(seq, starts, lengths)
+    start, end, shift = start - first, end - first, shift + first  # from here on, in rows of the tile
+    index = tile.to(tl.int64) * HEADS + head
+    narrow = rows.dtype.element_ty
+    rows += index * 4 * PLANE
+    row, column = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+
+    # Registers leave room for few loads in flight, and for few other blocks to run while this one waits.
+    token, line = shift + tl.minimum(tl.maximum(row, start), end - 1), head * DIM + tl.arange(0, DIM // STEP) * STEP
+    prefetch(forget + token * forget_stride + line)
+    for part in tl.static_range(3):
+        prefetch(qkv + token * qkv_stride + part * WIDTH + line)
+    prefetch(beta + token * beta_stride + head)
+
+    # Even a vector is loaded once for each group, so that everything shares one layout.
+    group, lane = tl.broadcast(tl.arange(0, TILE // ROWS)[:, None] * ROWS, tl.arange(0, STEP)[None, :])
+    channel = head * DIM + lane
+    tail = tails + tl.load(slots + seq).to(tl.int64) * tail_stride
+    sources: tl.tuple = ()
+    for i in tl.static_range(1 - TAPS, ROWS):
+        # Tokens outside the batch need only be finite, so they repeat the nearest.
+        source = tl.minimum(tl.arange(0, TILE // ROWS)[:, None] * ROWS + i, end - 1)
+        kept = tail + tl.maximum(source - start + TAPS - 1, 0) * (3 * WIDTH)
+        sources += (tl.where(source < start, kept, qkv + shift * qkv_stride + source * qkv_stride) + channel,)
+    forget += shift * forget_stride + group * forget_stride + channel
+    rate = tl.exp(tl.load(log_rate + head))
+
+    qk, kk = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
+    q_squares = tl.zeros((TILE, STEP // 4), tl.float32)
+    # This loop fills the registers: after any change, look for spills.
+    for offset in range(0, DIM, STEP):
+        place = rows + group * DIM + lane + offset
+        bias = tl.load(forget_bias + channel + offset)
+        steps: tl.tuple = ()
+        total = tl.zeros(group.shape, tl.float32)
+        for i in tl.static_range(ROWS):
+            raw = tl.load(forget + i * forget_stride + offset, (group >= start - i) & (group < end - i), -float("inf"))
+            step = log2_decay(raw, bias, rate, lower_bound)
+            steps += (tl.exp2(step),)
+            total += step
+        after = tl.cumsum(total, 0)
+        before, top = after - total, group < TILE // 2
+        # Every group needs the sums at the quarters. Through memory they cost one barrier; as reductions, a dozen.
+        marks = quarters + index * 4 * DIM + offset + lane
+        tl.store(marks + group // (TILE // 4) * DIM, after, (group + ROWS) % (TILE // 4) == 0)
+        v = _convolve(_load(sources, 2 * WIDTH), conv + 2 * WIDTH + channel + offset, 3 * WIDTH, TAPS)
+        _store(place + 2 * PLANE, v, 1.0, DIM)
+        raw_k = _load(sources, WIDTH)
+        tl.debug_barrier()
+        # Each half of the tile measures decay from its own middle, which keeps both factors of a product in range.
+        # The 4 gives them equal room.
+        upper, lower, last = tl.load(marks) - 4, tl.load(marks + 2 * DIM) - 4, tl.load(marks + 3 * DIM)
+        tl.store(decays + index * DIM + offset + lane, tl.exp2(last), group == 0)
+
+        k = _convolve(raw_k, conv + WIDTH + channel + offset, 3 * WIDTH, TAPS)
+        k_right = _decay_to_end(k, steps)
+        # A product's fence waits for stores in flight. So they follow a product, or a barrier keeps them well ahead.
+        _store(place + 3 * PLANE, k_right, tl.exp2(last - after), DIM)
+        tl.debug_barrier()
+        right = _halves(k_right, tl.where(top, tl.exp2(upper - after), 0.0), tl.exp2(lower - after), narrow).T
+        since_start, since_middle = tl.exp2(before), tl.exp2(before - tl.where(top, upper, lower))
+        since_upper, since_lower = tl.where(top, since_middle, 0.0), tl.where(top, 0.0, since_middle)
+        k_left = _decay_from_start(k, steps)
+        kk = tl.dot(_halves(k_left, since_upper, since_lower, narrow), right, kk)
+        _store(place + PLANE, k_left, since_start, DIM)
+
+        q = _convolve(_load(sources, 0), conv + channel + offset, 3 * WIDTH, TAPS)
+        q_squares += tl.sum(_stack([x * x for x in q]).reshape(TILE, STEP // 4, 4), 2)
+        q_left = _decay_from_start(q, steps)
+        qk = tl.dot(_halves(q_left, since_upper, since_lower, narrow), right, qk)
+        _store(place, q_left, since_start, DIM)
+        sources = [pointers + STEP for pointers in sources]
+
+    raw_beta = tl.load(beta + (shift + row) * beta_stride + head, (row >= start) & (row < end), -float("inf"))
+    # Entries above the diagonal may have overflowed. They are replaced, never multiplied by zero.
+    tl.store(scores + (index * TILE + row) * TILE + column, tl.where(row >= column, qk, 0.0))
+    tl.store(epsilons + index * TILE + tl.arange(0, TILE), (tl.sum(q_squares, 1) + 1e-6) * (eps * DIM))
+    tl.debug_barrier()  # K G and V come back from memory, to other threads than wrote them
+    flipped = rows + 2 * PLANE + tl.arange(0, DIM)[None, :] * TILE + row
+    rows += row * DIM + tl.arange(0, DIM)[None, :]
+    keys, values = tl.load(rows + PLANE), tl.load(rows + 2 * PLANE)
+    shrink = tl.rsqrt(tl.sum(tl.where(row == column, kk, 0.0), 1) + 1e-6)[:, None]
+    strength = sigmoid(raw_beta.to(tl.float32))
+    inverse = _invert(tl.where(row > column, kk * (-strength * shrink) * shrink.T, 0.0), TILE)
+    solve = inverse * shrink * strength.T
+    tl.store(rows + PLANE, tl.dot((solve * shrink.T).to(narrow), keys))
+    tl.store(flipped, tl.dot(solve.to(narrow), values))
+
+
+@jit()
+def _load(sources: tl.tuple, offset: tl.tensor) -> tl.tuple:
+    return [tl.load(source + offset) for source in sources]
+
+
+@jit()
+def _convolve(window: tl.tuple, conv: tl.tensor, CHANNELS: tl.constexpr, TAPS: tl.constexpr) -> tl.tuple:
+    """SiLU of the convolution, as h + h tanh(h) for half of it: that takes one special function instead of two."""
+    taps: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        taps += (tl.load(conv + tap * CHANNELS).to(tl.float32) * 0.5,)
+    window = [x.to(tl.float32) for x in window]
+    result: tl.tuple = ()
+    for i in tl.static_range(len(window) - TAPS + 1):
+        half = window[i] * taps[0]
+        for tap in tl.static_range(1, TAPS):
+            half += window[i + tap] * taps[tap]
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1)
+        result += (half + half * tanh,)
+    return result
+
+
+@jit()
+def _decay_from_start(xs: tl.tuple, steps: tl.tuple) -> tl.tuple:
+    """Each token times the decay of its group up to it, its own included."""
+    decay = steps[0]
+    result: tl.tuple = (xs[0] * decay,)
+    for i in tl.static_range(1, len(xs)):
+        decay *= steps[i]
+        result += (xs[i] * decay,)
+    return result
+
+
+@jit()
+def _decay_to_end(xs: tl.tuple, steps: tl.tuple) -> tl.tuple:
+    """Each token times the decay of its group after it."""
+    decay = steps[len(xs) - 1]
+    result: tl.tuple = (xs[len(xs) - 1],)
+    for i in tl.static_range(len(xs) - 2, -1, -1):
+        result = (xs[i] * decay,) + result  # noqa: RUF005  # Triton cannot unpack into a tuple
+        decay *= steps[i]
+    return result
+
+
+@jit()
+def _halves(xs: tl.tuple, upper: tl.tensor, lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """[TILE, 2 * channels]: each channel times both factors. One product then serves both halves of the tile."""
+    pairs = tl.join(_stack([x * upper for x in xs]), _stack([x * lower for x in xs]))
+    return pairs.reshape(pairs.shape[0], 2 * pairs.shape[1]).to(DTYPE)
+
+
+@jit()
+def _store(place: tl.tensor, xs: tl.tuple, factor: tl.tensor, DIM: tl.constexpr) -> None:
+    for i in tl.static_range(len(xs)):
+        tl.store(place + i * DIM, xs[i] * factor)
+
+
+@jit()
+def _stack(xs: tl.tuple) -> tl.tensor:
+    """The tuple as one tensor [TILE, channels]. No value leaves its thread."""
+    ROWS: tl.constexpr = len(xs)
+    GROUPS: tl.constexpr = xs[0].shape[0]
+    STEP: tl.constexpr = xs[0].shape[1]
+    for _ in tl.static_range(ROWS.bit_length() - 1):
+        pairs: tl.tuple = ()
+        for i in tl.static_range(len(xs) // 2):
+            pairs += (tl.join(xs[i], xs[i + len(xs) // 2]),)
+        xs = pairs
+    return xs[0].reshape(GROUPS, STEP, ROWS).permute(0, 2, 1).reshape(GROUPS * ROWS, STEP)
+
+
+@jit()
+def _invert(lower: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """(I - lower)^-1 for a strictly lower triangle, by doubling the diagonal blocks that are done.
+
+    The power series takes no more products, but its terms grow like binomials when keys repeat. Here all entries stay
+    near 1 or below, which suits float16.
+    """
+    row, column = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    inverse = tl.where(row == column, 1.0, tl.where(row ^ 1 == column, lower, 0.0))
+    links = lower.to(tl.float16)
+    for level in tl.static_range(1, TILE.bit_length() - 1):
+        blocks = inverse.to(tl.float16)
+        joined = tl.dot(tl.dot(blocks, links).to(tl.float16), blocks)
+        inverse = tl.where((row >> level) ^ 1 == column >> level, joined, inverse)
+    return inverse

@@ -82,8 +82,15 @@ def keep_tail(
 
 
 @jit()
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Half the instructions of `tl.sigmoid`, whose exponential and division take care over subnormal numbers."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@jit()
 def log2_decay(forget: tl.tensor, bias: tl.tensor, rate: tl.tensor, lower_bound: tl.tensor) -> tl.tensor:
-    return lower_bound * 1.4426950408889634 * tl.sigmoid(rate * (forget.to(tl.float32) + tl.load(bias)))
+    return lower_bound * 1.4426950408889634 * sigmoid(rate * (forget.to(tl.float32) + bias))
 
 
 @jit()
@@ -94,4 +101,10 @@ def unit(x: tl.tensor) -> tl.tensor:
 @jit()
 def gated_norm(x: tl.tensor, gate: tl.tensor, norm: tl.tensor, eps: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     x *= tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DIM + eps)
-    return x * norm.to(tl.float32) * tl.sigmoid(gate.to(tl.float32))
+    return x * norm.to(tl.float32) * sigmoid(gate.to(tl.float32))
+
+
+@jit()
+def prefetch(lines: tl.tensor) -> None:
+    """Starts to bring the 128 bytes at each pointer into L2."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)

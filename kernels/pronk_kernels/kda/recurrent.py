@@ -1,4 +1,7 @@
-"""KDA for sequences with one token: the whole layer between its projections, in one launch."""
+"""KDA for sequences with one token: the whole layer between its projections, in one launch.
+
+The same launch moves on the convolution's tails of the longer sequences.
+"""
 
 import triton.language as tl
 from torch import Tensor
@@ -24,6 +27,7 @@ def recurrent_kda(
         layout.starts,
         layout.lengths,
         layout.slots,
+        layout.snapshot_at,
         layout.snapshot_slots,
         heads,
         dim,
@@ -56,6 +60,7 @@ def _step(
     starts: tl.tensor,
     lengths: tl.tensor,
     slots: tl.tensor,
+    snapshot_at: tl.tensor,
     snapshot_slots: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -66,21 +71,27 @@ def _step(
     seq, head = tl.program_id(0), tl.program_id(1)
     start, end, shift = span_of(seq, starts, lengths)
     slot, snapshot = tl.load(slots + seq).to(tl.int64), tl.load(snapshot_slots + seq).to(tl.int64)
-    if end - start != 1:
-        return
     token, lane = start + shift, tl.arange(0, DIM)
     channel = head * DIM + lane
+    qkv += shift * qkv_stride
+    tail, snapshot_tail = tails + slot * tail_stride, tails + snapshot * tail_stride
+    if end - start != 1:
+        if end > start:
+            if snapshot > 0:
+                keep_tail(
+                    qkv, qkv_stride, tail, snapshot_tail, start, tl.load(snapshot_at + seq), channel, 3 * WIDTH, TAPS
+                )
+            keep_tail(qkv, qkv_stride, tail, tail, start, end, channel, 3 * WIDTH, TAPS)
+        return
     cell = channel[:, None] * DIM + lane[None, :]
     state = tl.load(states + slot * state_stride + cell)
 
-    qkv += shift * qkv_stride
-    tail = tails + slot * tail_stride
     live = lane < DIM
     q = convolve(qkv, qkv_stride, tail, conv, start, start, live, True, channel, 3 * WIDTH, TAPS)
     k = convolve(qkv, qkv_stride, tail, conv, start, start, live, True, WIDTH + channel, 3 * WIDTH, TAPS)
     v = convolve(qkv, qkv_stride, tail, conv, start, start, live, True, 2 * WIDTH + channel, 3 * WIDTH, TAPS)
     raw = tl.load(forget + token * forget_stride + channel)
-    decay = tl.exp2(log2_decay(raw, forget_bias + channel, tl.exp(tl.load(log_rate + head)), lower_bound))
+    decay = tl.exp2(log2_decay(raw, tl.load(forget_bias + channel), tl.exp(tl.load(log_rate + head)), lower_bound))
     strength = tl.sigmoid(tl.load(beta + token * beta_stride + head).to(tl.float32))
     raw_gate, norm_weight = tl.load(gate + token * gate_stride + channel), tl.load(norm + lane)
 
@@ -91,5 +102,5 @@ def _step(
     tl.store(states + slot * state_stride + cell, state)
     if snapshot > 0:
         tl.store(states + snapshot * state_stride + cell, state)
-        keep_tail(qkv, qkv_stride, tail, tails + snapshot * tail_stride, start, end, channel, 3 * WIDTH, TAPS)
+        keep_tail(qkv, qkv_stride, tail, snapshot_tail, start, end, channel, 3 * WIDTH, TAPS)
     keep_tail(qkv, qkv_stride, tail, tail, start, end, channel, 3 * WIDTH, TAPS)
