@@ -19,7 +19,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from pronk_kernels.kda.inputs import KdaInputs, KdaWeights, log2_decay, prefetch, sigmoid
+from pronk_kernels.kda.inputs import KdaInputs, KdaWeights, log2_decay, sigmoid
 from pronk_kernels.layout import TILE, Layout, span_of
 from pronk_kernels.op import follow, jit
 
@@ -30,7 +30,7 @@ LOWEST_BOUND = -5.0
 class Prepared(NamedTuple):
     """Each is [tiles, heads, ...]. Tokens outside the batch write nothing."""
 
-    rows: Tensor  # [4, TILE, dim]: Q G, T K G, T V (stored as [dim, TILE]) and K G_last / G
+    rows: Tensor  # [4, TILE, dim]: Q G, T K G, T V and K G_last / G
     scores: Tensor  # [TILE, TILE]: tril(Q G (K / G)^T)
     decays: Tensor  # [dim] float32: G_last
     epsilons: Tensor  # [TILE] float32: for the norm, which gets the output of an unscaled Q
@@ -108,10 +108,10 @@ def _prepare(
 
     # Registers leave room for few loads in flight, and for few other blocks to run while this one waits.
     token, line = shift + tl.minimum(tl.maximum(row, start), end - 1), head * DIM + tl.arange(0, DIM // STEP) * STEP
-    prefetch(forget + token * forget_stride + line)
+    _prefetch(forget + token * forget_stride + line)
     for part in tl.static_range(3):
-        prefetch(qkv + token * qkv_stride + part * WIDTH + line)
-    prefetch(beta + token * beta_stride + head)
+        _prefetch(qkv + token * qkv_stride + part * WIDTH + line)
+    _prefetch(beta + token * beta_stride + head)
 
     # Even a vector is loaded once for each group, so that everything shares one layout.
     group, lane = tl.broadcast(tl.arange(0, TILE // ROWS)[:, None] * ROWS, tl.arange(0, STEP)[None, :])
@@ -155,9 +155,8 @@ def _prepare(
 
         k = _convolve(raw_k, conv + WIDTH + channel + offset, 3 * WIDTH, TAPS)
         k_right = _decay_to_end(k, steps)
-        # A product's fence waits for stores in flight. So they follow a product, or a barrier keeps them well ahead.
         _store(place + 3 * PLANE, k_right, tl.exp2(last - after), DIM)
-        tl.debug_barrier()
+        tl.debug_barrier()  # or the compiler puts these stores off until the product
         right = _halves(k_right, tl.where(top, tl.exp2(upper - after), 0.0), tl.exp2(lower - after), narrow).T
         since_start, since_middle = tl.exp2(before), tl.exp2(before - tl.where(top, upper, lower))
         since_upper, since_lower = tl.where(top, since_middle, 0.0), tl.where(top, 0.0, since_middle)
@@ -177,7 +176,6 @@ def _prepare(
     tl.store(scores + (index * TILE + row) * TILE + column, tl.where(row >= column, qk, 0.0))
     tl.store(epsilons + index * TILE + tl.arange(0, TILE), (tl.sum(q_squares, 1) + 1e-6) * (eps * DIM))
     tl.debug_barrier()  # K G and V come back from memory, to other threads than wrote them
-    flipped = rows + 2 * PLANE + tl.arange(0, DIM)[None, :] * TILE + row
     rows += row * DIM + tl.arange(0, DIM)[None, :]
     keys, values = tl.load(rows + PLANE), tl.load(rows + 2 * PLANE)
     shrink = tl.rsqrt(tl.sum(tl.where(row == column, kk, 0.0), 1) + 1e-6)[:, None]
@@ -185,7 +183,13 @@ def _prepare(
     inverse = _invert(tl.where(row > column, kk * (-strength * shrink) * shrink.T, 0.0), TILE)
     solve = inverse * shrink * strength.T
     tl.store(rows + PLANE, tl.dot((solve * shrink.T).to(narrow), keys))
-    tl.store(flipped, tl.dot(solve.to(narrow), values))
+    tl.store(rows + 2 * PLANE, tl.dot(solve.to(narrow), values))
+
+
+@jit()
+def _prefetch(lines: tl.tensor) -> None:
+    """Starts to bring the cache line at each pointer into L2."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)
 
 
 @jit()

@@ -102,9 +102,3 @@ def unit(x: tl.tensor) -> tl.tensor:
 def gated_norm(x: tl.tensor, gate: tl.tensor, norm: tl.tensor, eps: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     x *= tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / DIM + eps)
     return x * norm.to(tl.float32) * sigmoid(gate.to(tl.float32))
-
-
-@jit()
-def prefetch(lines: tl.tensor) -> None:
-    """Starts to bring the 128 bytes at each pointer into L2."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)

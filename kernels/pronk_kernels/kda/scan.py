@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pronk_kernels.kda.chunked import Prepared
-from pronk_kernels.kda.inputs import KdaWeights, gated_norm, prefetch
+from pronk_kernels.kda.inputs import KdaWeights, gated_norm
 from pronk_kernels.layout import TILE, Layout, span_of
 from pronk_kernels.op import follow, jit, multiprocessors
 
@@ -28,11 +28,13 @@ def scan(states: Tensor, prepared: Prepared, gate: Tensor, weights: KdaWeights, 
     shared = (
         *(prepared.decays, map_decays, origins, states, states.stride(0)),
         *(layout.slots, layout.starts, layout.lengths, layout.first_tiles, layout.tile_seqs, layout.tile_positions),
-        *(layout.tiles, prepared.rows, heads, dim, TILE),
+        *(layout.tiles, heads, dim, TILE),
     )
-    _summarize[(2 * dim // values, heads, runs)](rows, maps, *shared, values, launch_pdl=True)
+    _summarize[(2 * dim // values, heads, runs)](
+        rows, _reader(prepared.rows, TILE, values), maps, *shared, values, launch_pdl=True
+    )
     _scan[(1, heads, runs)](
-        *(rows, _reader(prepared.scores, TILE, TILE), _reader(maps, dim, dim), maps, prepared.epsilons),
+        *(rows, _reader(prepared.scores, TILE, TILE), _reader(maps, dim, dim), prepared.epsilons),
         *(out, gate, gate.stride(0), weights.norm, layout.snapshot_at, layout.snapshot_slots, *shared),
         num_warps=8 if dim > 64 else 4,
         launch_pdl=True,
@@ -63,6 +65,7 @@ def _run(tile_seqs: tl.tensor, tile_positions: tl.tensor, tiles: tl.tensor) -> t
 @jit("tiles")
 def _summarize(
     rows: tl.tensor_descriptor,
+    value_rows: tl.tensor_descriptor,
     maps: tl.tensor,
     decays: tl.tensor,
     map_decays: tl.tensor,
@@ -76,7 +79,6 @@ def _summarize(
     tile_seqs: tl.tensor,
     tile_positions: tl.tensor,
     tiles: tl.tensor,
-    planes: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
@@ -99,8 +101,8 @@ def _summarize(
         decay = tl.load(decays + (begin * HEADS + head) * DIM + key)
         for tile in range(begin, stop):
             index = tile * HEADS + head
-            plane = planes + tl.cast(index * 4 + 2, tl.int64) * TILE * DIM
-            fresh = tl.load(plane + (row * TILE + tl.arange(0, TILE)[None, :]), first_row < DIM, 0.0).to(tl.float32)
+            # Columns past DIM read as zero.
+            fresh = value_rows.load([(index * 4 + 2) * TILE, first_row]).T.to(tl.float32)
             written = (fresh - tl.dot(state.to(narrow), rows.load([(index * 4 + 1) * TILE, 0]).T)).to(narrow)
             state = tl.dot(written, rows.load([(index * 4 + 3) * TILE, 0]), state * decay)
             total *= decay
@@ -117,7 +119,6 @@ def _scan(
     rows: tl.tensor_descriptor,
     scores: tl.tensor_descriptor,
     maps: tl.tensor_descriptor,
-    map_planes: tl.tensor,
     epsilons: tl.tensor,
     out: tl.tensor,
     gate: tl.tensor,
@@ -137,7 +138,6 @@ def _scan(
     tile_seqs: tl.tensor,
     tile_positions: tl.tensor,
     tiles: tl.tensor,
-    planes: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     TILE: tl.constexpr,
@@ -161,7 +161,7 @@ def _scan(
         state = tl.load(tl.where(is_cut, origins + first_run * HEADS * DIM * DIM, states + slot * state_stride) + cell)
         for run in tl.range(first_run, tl.program_id(2), num_stages=3):
             index = run * HEADS + head
-            added = tl.load(map_planes + index * 2 * DIM * DIM + (value * DIM + key))
+            added = maps.load([index * 2 * DIM, 0])
             kept = state * tl.load(map_decays + index * DIM + key) + added.to(tl.float32)
             state = tl.dot(state.to(narrow), maps.load([(index * 2 + 1) * DIM, 0]), kept)
 
@@ -174,13 +174,9 @@ def _scan(
                 live = (row >= start - first) & (row < end - first)
                 raw_gate = tl.load(gate + (first + shift) * gate_stride + (row * gate_stride + head * DIM + key), live)
                 eps = tl.load(epsilons + index * TILE + row)
-                ahead = tl.minimum(first + TILE + row, end - 1) + shift
-                prefetch(gate + ahead * gate_stride + head * DIM + tl.arange(0, (DIM + 63) // 64) * 64)
                 before = state.to(narrow)
                 known = tl.dot(before, rows.load([(index * 4 + 1) * TILE, 0]).T)
-                # Not by TMA: refilling a buffer that threads have read would take a fence, which waits for the stores.
-                plane = planes + tl.cast(index * 4 + 2, tl.int64) * TILE * DIM
-                fresh = tl.load(plane + (value * TILE + tl.arange(0, TILE)[None, :]))
+                fresh = rows.load([(index * 4 + 2) * TILE, 0]).T
                 written = (fresh.to(tl.float32) - known).to(narrow)
                 state = tl.dot(written, rows.load([(index * 4 + 3) * TILE, 0]), state * decay)
                 result = tl.dot(before, rows.load([index * 4 * TILE, 0]).T)
