@@ -52,31 +52,26 @@ class Shape(NamedTuple):
 
 def pack(spans: Sequence[Span], page_table: NDArray[np.int32], page_size: int, shape: Shape) -> NDArray[np.int32]:
     """The arrays of a layout in one buffer, so that they reach the device in one copy."""
-    slots, starts, counts, snapshot_at, snapshot_slots = np.array(spans, np.int32).reshape(-1, 5).T
-    ends = np.cumsum(counts)
-    total = int(counts.sum())
-    token_slots = np.repeat(slots, counts)
-    positions = np.arange(total) + np.repeat(starts - (ends - counts), counts)
-    rows = page_table[token_slots, positions // page_size] * page_size + positions % page_size
-    tile_counts = np.array([len(span.tiles) for span in spans], np.int32)
-    arrays: tuple[NDArray[np.integer], ...] = (
-        positions,
-        rows,
-        token_slots,
-        np.concatenate([[0], ends, np.full(shape.seqs - len(spans), total)]),
-        starts + counts,
-        slots,
-        snapshot_at,
-        snapshot_slots,
-        np.cumsum(tile_counts) - tile_counts,
-        np.repeat(np.arange(len(spans)), tile_counts),
-        np.array([position for span in spans for position in span.tiles], np.int32),
-    )
     *offsets, size = shape.offsets
     packed = np.zeros(size, np.int32)
     packed[offsets[-1] :] = -TILE
-    for offset, array in zip(offsets, arrays, strict=True):
-        packed[offset : offset + len(array)] = array
+    positions, rows, token_slots, starts, *by_seq, tile_seqs, tile_positions = (packed[at:] for at in offsets)
+    slots, firsts, counts, snapshot_at, snapshot_slots = np.array(spans, np.int32).reshape(-1, 5).T
+    ends = counts.cumsum()
+    total = int(ends[-1]) if spans else 0
+    token_slots[:total] = slots.repeat(counts)
+    positions[:total] = np.arange(total) + (firsts - ends + counts).repeat(counts)
+    pages, places = np.divmod(positions[:total], page_size)
+    rows[:total] = page_table[token_slots[:total], pages] * page_size + places
+    starts[1 : shape.seqs + 1], starts[1 : len(spans) + 1] = total, ends
+    first_tiles, tile = [], 0
+    for seq, span in enumerate(spans):
+        first_tiles.append(tile)
+        if tiles := span.tiles:
+            tile_seqs[tile : tile + len(tiles)], tile_positions[tile : tile + len(tiles)] = seq, tiles
+            tile += len(tiles)
+    for array, values in zip(by_seq, (firsts + counts, slots, snapshot_at, snapshot_slots, first_tiles), strict=True):
+        array[: len(spans)] = values
     return packed
 
 
@@ -106,7 +101,8 @@ class Layout:
     page_table: Tensor  # [slots, pages a sequence], contiguous
     page_size: int  # for kernels, a multiple of TILE
     max_length: int  # no sequence is longer
-    known: tuple[Span, ...] = ()  # the real sequences, for ops that plan on the host. Empty if a graph may replay this
+    # For ops that plan on the host: the sequences' starts and counts, or none. The last count may include padding.
+    known: tuple[Span, ...] = ()
 
     @classmethod
     def view(

@@ -95,12 +95,12 @@ def round_rows_to_fp8(module, inputs, rows):
 
 
 def our_logprobs(runner, tokens, forced):
-    """Three ragged chunks, and then one token at a time. On a GPU, GLM masks the second and gathers the others."""
+    """Two ragged chunks, and then one token at a time. On a GPU, GLM masks the first and gathers the rest."""
     prefilled = len(tokens) - 1 - DECODED
     admissions = [Admission(1, SamplingParams(seed=0, prompt_logprobs=0), len(tokens), [], 0)]
     pages = list(range(1, 2 + (len(tokens) - 1) // runner.capacity.page_size))
     start, scores = 0, []
-    for count in [prefilled // 10, prefilled - prefilled // 10 * 2, prefilled // 10] + [1] * DECODED:
+    for count in [prefilled - prefilled // 7, prefilled // 7] + [1] * DECODED:
         forced.begin(start, count)
         known, following = tokens[start : start + count], tokens[start + 1 : start + count + 1]
         result = runner.launch(Step(admissions, [Chunk(1, start, count, known, pages, False, following)]))()

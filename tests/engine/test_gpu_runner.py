@@ -24,8 +24,8 @@ SMALL_GLM = tiny_glm(
     width=256,
     dim=256,
     num_experts_per_tok=8,
-    index_topk=4096,
-    max_position_embeddings=4096,
+    index_topk=2048,
+    max_position_embeddings=2048,
 )
 
 
@@ -40,7 +40,7 @@ def test_graphs_change_nothing_and_nothing_compiles_after_start(name, tmp_path, 
     (tmp_path / "config.json").write_text(json.dumps(raw))
     options = {"load_format": "dummy", "simulate_tp": ranks, "max_num_seqs": 40, "num_gpu_blocks_override": 2000}
     batches = [[1], [2, 17], [300, 2, 65, 1000], [2500], [5001, 3], [20_000], range(1, 40), range(200, 650, 10)]
-    batches += [[2701, 70, 3003, 1]]  # masked, with gathered tokens between
+    batches += [[2701, 70, 3003, 1, 2500, 2999]]  # masked, with gathered tokens between
 
     def run(eager):
         engine, compiled = InProcess(tmp_path, device="cuda", kv_cache_dtype=cache, enforce_eager=eager, **options), []
@@ -93,8 +93,8 @@ def test_a_prefix_hit_equals_a_cold_run_where_selection_drops_tokens(tmp_path):
 def test_two_nccl_ranks_on_one_card_agree_with_one_rank(tmp_path, monkeypatch):
     monkeypatch.setenv("PRONK_SHARE_GPU", "1")
     folder = write_checkpoint(tmp_path, SMALL_GLM)
-    # The prompt's first chunk is masked, with heads split. The rest is a graph, with tokens split.
-    limits = {"max_num_batched_tokens": 2101, "max_num_seqs": 1, "num_gpu_blocks_override": 32}
+    # The prompt's first chunk is masked, with heads split. The rest is gathered, with tokens split.
+    limits = {"max_num_batched_tokens": 1024, "max_num_seqs": 1, "num_gpu_blocks_override": 16}
 
     def run(ranks, prompt):
         with Engine(EngineConfig(str(folder), device="cuda", tensor_parallel_size=ranks, **limits)) as engine:
@@ -102,11 +102,11 @@ def test_two_nccl_ranks_on_one_card_agree_with_one_rank(tmp_path, monkeypatch):
             [reply] = engine.generate([prompt], sampling)
         return prompt + reply.tokens, [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
 
-    tokens, two = run(2, random_tokens(2700))
+    tokens, two = run(2, random_tokens(1500))
     _, one = run(1, tokens)
     [exact] = InProcess(folder).generate([tokens], 1, prompt_logprobs=0)
 
-    for part in slice(2100), slice(2100, 2699), slice(2699, 2799):  # the two chunks, then the reply
+    for part in slice(1024), slice(1024, 1499), slice(1499, 1599):  # the two chunks, then the reply
         apart, two_error, one_error = (
             gap(a[part], b[part]) for a, b in ((two, one), (two, exact.logprobs), (one, exact.logprobs))
         )

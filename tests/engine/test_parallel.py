@@ -8,19 +8,19 @@ import torch
 
 from pronk_engine import Engine, EngineConfig, SamplingParams
 from pronk_engine.parallel.group import Group
-from pronk_engine.parallel.share import SPLIT_TOKENS, Share
+from pronk_engine.parallel.share import Share
 from pronk_kernels.layout import Span
 from tests.engine.checkpoints import load_reference, random_tokens, reference_logprobs, tiny_glm, write_checkpoint
 from tests.engine.in_process import InProcess
-from tests.engine.test_gpu_runner import SMALL_GLM, gap
 from tests.kernels.cases import DEVICE, make_layout
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_split_batches_match_transformers(ranks, tmp_path):
     raw = tiny_glm(72, 6, 6, width=48, layers=4, intermediate_size=96, max_position_embeddings=2048)
-    folder, chunk = write_checkpoint(tmp_path / "model", raw), SPLIT_TOKENS + 5  # which divides by neither
-    # Alone, the first prompt takes a full chunk and then one that divides by both. The others share their batches.
+    folder, chunk = write_checkpoint(tmp_path / "model", raw), 1031  # which divides by neither
+    # Alone, the first prompt takes a full chunk, whose MLA splits the heads, and then one that divides by both, whose
+    # MLA keeps the tokens split. The others share their batches.
     prompts = [random_tokens(length, seed=length) for length in (chunk + 516, 300, 290)]
     sampling = SamplingParams(max_tokens=3, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 
@@ -31,19 +31,6 @@ def test_split_batches_match_transformers(ranks, tmp_path):
     for prompt, reply in zip(prompts, replies, strict=True):
         got = torch.tensor([entry.logprob for entry in reply.prompt_logprobs + reply.logprobs])
         assert (got - reference_logprobs(reference, prompt + reply.tokens)).abs().max() < 1e-3
-
-
-@pytest.mark.gpu
-def test_two_nccl_ranks_split_a_batch_in_a_graph(tmp_path, monkeypatch):
-    monkeypatch.setenv("PRONK_SHARE_GPU", "1")
-    folder, prompt = write_checkpoint(tmp_path, SMALL_GLM), random_tokens(500)  # padded to a shape that is split
-    limits = {"max_num_batched_tokens": SPLIT_TOKENS, "max_num_seqs": 1, "num_gpu_blocks_override": 8}
-
-    with Engine(EngineConfig(str(folder), "cuda", tensor_parallel_size=2, **limits)) as engine:
-        [reply] = engine.generate([prompt], SamplingParams(max_tokens=1, prompt_logprobs=0))
-
-    [exact] = InProcess(folder).generate([prompt], 1, prompt_logprobs=0)
-    assert gap([entry.logprob for entry in reply.prompt_logprobs], exact.logprobs[:-1]) < 0.06
 
 
 @pytest.mark.parametrize(

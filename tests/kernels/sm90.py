@@ -18,17 +18,18 @@ from pronk_engine.cache import Cache
 from pronk_engine.config import EngineConfig
 from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import Group
-from pronk_engine.runner.buckets import eager_shapes, graph_shapes
+from pronk_engine.runner.buckets import eager_buckets, graph_buckets
 from pronk_engine.runner.capacity import wanted_capacity
 from pronk_engine.runner.device import Device
 from pronk_engine.runner.sampler import Sampler
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Dummy
 from pronk_kernels.gemm.fp8 import FP8, Matrix
-from pronk_kernels.layout import Layout, Span
+from pronk_kernels.layout import Layout
 from pronk_kernels.logprobs import logprobs
 from pronk_kernels.moe.experts import experts
 from pronk_kernels.moe.routing import Routes
+from pronk_kernels.pages import list_pages
 from tests import releases
 
 MODELS = {
@@ -83,10 +84,10 @@ def run_model(raw, ranks, fp8_cache=False):
     cache.allocate(2, 2)
     sampler = Sampler(2, capacity.vocab_size, meta)
     table = torch.empty(2, capacity.max_model_len // capacity.page_size, dtype=torch.int32, device=meta)
-    prompt = [(shape, (Span(0, 0, shape.tokens),)) for shape in eager_shapes(capacity)]
-    for shape, known in [(shape, ()) for shape in graph_shapes(capacity) + eager_shapes(capacity)] + prompt:
+    for shape, known in graph_buckets(capacity) + eager_buckets(capacity):
         packed = table.new_empty(shape.offsets[-1])
         layout = Layout.view(packed, shape, table, capacity.page_size, capacity.max_model_len, known)
+        list_pages(table, layout)
         logits = model.vocabulary.logits(model(layout.positions, layout)[: shape.seqs])
         logprobs(logits, sampler.sample(logits, layout.slots, layout.lengths), 5)
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -142,6 +144,8 @@ def test_sparse_mla(spans, heads, fp8, budget, pool, limits, monkeypatch):
     layout, cache, pools = fill(spans, fp8, budget, pool)
     q, up, live = randn(len(pools), heads, 256), randn(heads, 512, 512, std=512**-0.5), int(layout.starts[-1])
     q[live:] = torch.nan
+    *others, last = spans  # whose count takes in the padding, as in a graph
+    layout = replace(layout, known=(*others, last._replace(count=last.count + len(q) - live)))
 
     got = sparse_mla.kernel(q, up, cache, pools, pool, layout, 1 / 16)
 
@@ -157,9 +161,9 @@ def test_sparse_mla(spans, heads, fp8, budget, pool, limits, monkeypatch):
 @pytest.mark.parametrize(
     ("spans", "runs", "wins"),
     [
-        ([Span(1, 0, 4096)], [Run(slice(0, 4096), 1, 0)], True),
-        ([Span(1, 0, 16_384)], [Run(slice(0, 14_336), 1, 0)], False),
-        ([Span(1, 90, 1), Span(2, 512, 3000)], [Run(slice(1, 3001), 2, 512)], True),
+        ([Span(1, 0, 4096)], [Run(slice(0, 4096), 0, 0)], True),
+        ([Span(1, 0, 16_384)], [Run(slice(0, 14_336), 0, 0)], False),
+        ([Span(1, 90, 1), Span(2, 512, 3000)], [Run(slice(1, 3001), 1, 512)], True),
         ([Span(1, 12_288, 1024)], [], False),
         ([Span(1, 122_880, 8192)], [], False),
         ([Span(slot, 0, 500) for slot in range(1, 9)], [], False),

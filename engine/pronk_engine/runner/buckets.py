@@ -1,23 +1,43 @@
-"""The padded shapes that get a CUDA graph."""
+"""The padded batches that get a CUDA graph."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from pronk_engine.step import Capacity
-from pronk_kernels.layout import TILE, Shape
+from pronk_kernels.layout import TILE, Shape, Span
 
 DECODE_SEQS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
+SHORT_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 768)
+# Launching GLM's kernels one by one can take a host 150 ms, which is what the GPU takes for the last of these.
+LONG_TOKENS = (1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 9216, 10_240)
 FEW_SEQS = 8
 
 
-def graph_shapes(capacity: Capacity) -> list[Shape]:
+class Bucket(NamedTuple):
+    shape: Shape
+    known: tuple[Span, ...] = ()  # as in `Layout`
+
+    def holds(self, shape: Shape, spans: Sequence[Span]) -> bool:
+        fits = all(size <= room for size, room in zip(shape, self.shape, strict=True))
+        return fits and all(span.start == own.start for span, own in zip(spans, self.known, strict=False))
+
+
+def graph_buckets(capacity: Capacity) -> list[Bucket]:
     """Cheapest first, so a batch takes the first that holds it. Larger batches keep the GPU busy without a graph."""
     largest = largest_shape(capacity)
-    shapes = [Shape(min(seqs, largest.seqs), min(seqs, largest.seqs), 0) for seqs in DECODE_SEQS]
-    for limit in PREFILL_TOKENS:
+
+    def mixed(limit: int, seqs: int) -> Bucket:
         tokens = min(limit, largest.tokens)
         # A prompt's first and last tiles may be partial. Leave room for those of a few prompts.
-        tiles = min(tokens // TILE + 2 * FEW_SEQS, tokens)
-        shapes += [Shape(tokens, min(seqs, largest.seqs, tokens), tiles) for seqs in (FEW_SEQS, largest.seqs)]
-    return list(dict.fromkeys(shapes))
+        return Bucket(Shape(tokens, min(seqs, largest.seqs, tokens), min(tokens // TILE + 2 * FEW_SEQS, tokens)))
+
+    buckets = [Bucket(Shape(min(seqs, largest.seqs), min(seqs, largest.seqs), 0)) for seqs in DECODE_SEQS]
+    buckets += [mixed(limit, seqs) for limit in SHORT_TOKENS for seqs in (FEW_SEQS, largest.seqs)]
+    for limit in LONG_TOKENS:
+        if limit <= largest.tokens:  # for one prompt from its start, which has faster kernels
+            buckets.append(Bucket(Shape(limit, 1, limit // TILE), (Span(0, 0, limit),)))
+        buckets.append(mixed(limit, largest.seqs))
+    return list(dict.fromkeys(buckets))
 
 
 def largest_shape(capacity: Capacity) -> Shape:
@@ -27,8 +47,8 @@ def largest_shape(capacity: Capacity) -> Shape:
     return Shape(tokens, seqs, min(tokens // TILE + 2 * seqs, tokens))
 
 
-def eager_shapes(capacity: Capacity) -> list[Shape]:
-    """Shapes beyond the graphs', close enough together that running them compiles every kernel variant."""
+def eager_buckets(capacity: Capacity) -> list[Bucket]:
+    """Batches beyond the graphs', close enough together that running them compiles every kernel variant."""
     tokens, seqs, _ = largest_shape(capacity)
     sizes = (tokens >> shift for shift in range(tokens.bit_length()))
-    return [Shape(size, min(seqs, size), size // TILE) for size in sizes if size > PREFILL_TOKENS[-1]]
+    return [Bucket(Shape(size, min(seqs, size), size // TILE)) for size in sizes if size > LONG_TOKENS[-1]]

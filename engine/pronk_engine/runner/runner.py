@@ -8,14 +8,13 @@ from pronk_engine.config import EngineConfig
 from pronk_engine.errors import StartupError
 from pronk_engine.models.release import Release
 from pronk_engine.request import MAX_LOGPROBS, SamplingParams
-from pronk_engine.runner.buckets import eager_shapes, largest_shape
+from pronk_engine.runner.buckets import Bucket, eager_buckets, largest_shape
 from pronk_engine.runner.capacity import cache_room, fit_capacity, wanted_capacity
 from pronk_engine.runner.device import GIB, claim_device
 from pronk_engine.runner.forward import Forward
 from pronk_engine.runner.head import SCORED_ROWS, Head
 from pronk_engine.runner.loading import Progress, load_model
 from pronk_engine.step import Admission, Chunk, Step, StepResult
-from pronk_kernels.layout import Shape
 
 DRIVER_BYTES = GIB  # outside torch's allocator: compiled kernels, instantiated graphs and NCCL's buffers
 
@@ -40,11 +39,11 @@ class Runner:
         self.forward = Forward(self.model, self.group, capacity, self.head.sampler.last_tokens)
         if device.is_gpu:
             if not config.enforce_eager:
-                for done, shape in enumerate(sorted(self.forward.shapes, reverse=True)):
-                    progress("Capturing graphs", done, len(self.forward.shapes))
-                    self.forward.capture(shape)
+                for done, bucket in enumerate(sorted(self.forward.buckets, reverse=True)):
+                    progress("Capturing graphs", done, len(self.forward.buckets))
+                    self.forward.capture(bucket)
             # A capture empties torch's allocator. Refill it, or the first long prompt would wait for that.
-            self._rehearse(largest_shape(capacity))
+            self._rehearse(Bucket(largest_shape(capacity)))
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], StepResult]:
@@ -61,13 +60,13 @@ class Runner:
     def _compile(self, progress: Progress) -> int:
         """Runs every kind of batch once. Returns the bytes that the rank needs for all but its cache."""
         capacity = self.forward.capacity
-        shapes = [*self.forward.shapes, *eager_shapes(capacity)]
+        buckets = [*self.forward.buckets, *eager_buckets(capacity)]
         try:
-            for done, shape in enumerate(shapes):
-                progress("Compiling kernels", done, len(shapes))
-                self._rehearse(shape)
+            for done, bucket in enumerate(buckets):
+                progress("Compiling kernels", done, len(buckets))
+                self._rehearse(bucket)
             # Graphs keep their activations in a pool of their own, beside those of the largest batch.
-            working = self._peak(max(self.forward.shapes)) + self._peak(largest_shape(capacity))
+            working = self._peak(max(self.forward.buckets)) + self._peak(Bucket(largest_shape(capacity)))
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 "The weights leave no room for a batch. Lower --max-num-batched-tokens, or use more GPUs."
@@ -75,17 +74,17 @@ class Runner:
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved() + working + DRIVER_BYTES
 
-    def _peak(self, shape: Shape) -> int:
+    def _peak(self, bucket: Bucket) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
-        self._rehearse(shape)
+        self._rehearse(bucket)
         return torch.cuda.max_memory_reserved() - before
 
-    def _rehearse(self, shape: Shape) -> None:
+    def _rehearse(self, bucket: Bucket) -> None:
         """Runs a batch of padding, and the most that the head can be asked to do for it, all in slot 0."""
         sampling = SamplingParams(seed=0, logit_bias={0: 1.0}, logprobs=MAX_LOGPROBS, prompt_logprobs=0)
         self.head.admit(Admission(0, sampling, 1, [], 0))
-        chunks = [Chunk(0, 0, 1, [], [], sample=True) for _ in range(shape.seqs)]
-        chunks[0].scored = [0] * min(shape.tokens, SCORED_ROWS)
-        self.head(self.forward.rehearse(shape), chunks)()
+        chunks = [Chunk(0, 0, 1, [], [], sample=True) for _ in range(bucket.shape.seqs)]
+        chunks[0].scored = [0] * min(bucket.shape.tokens, SCORED_ROWS)
+        self.head(self.forward.rehearse(bucket), chunks)()

@@ -35,11 +35,12 @@ def latents_at(cache: Matrix, rows: Tensor) -> Tensor:
     return values if cache.scales is None else values * cache.scales.view(-1)[rows, None]
 
 
-def read_latents(cache: Matrix, pages: Tensor, length: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The first `length` rows of a sequence's `pages`; and a table of those pages' places, whose rest is undefined."""
-    all_pages, page_size, dim = cache.values.shape
-    out, places = pages.new_empty(length, dim, dtype=dtype), pages.new_empty(all_pages)
-    _read_latents[(triton.cdiv(length, ROWS),)](*cache, pages, out, places, length, page_size, dim, ROWS)
+def read_latents(cache: Matrix, layout: Layout, seq: int, count: int) -> tuple[Tensor, Tensor]:
+    """A sequence's first `count` rows in bf16, zero past its end; and each of its pages' places among them."""
+    (pages, page_size, dim), table = cache.values.shape, layout.page_table
+    out, places = table.new_empty(count, dim, dtype=torch.bfloat16), table.new_empty(pages)
+    where = table, table.stride(0), layout.slots, layout.lengths, seq
+    _read_latents[(triton.cdiv(count, ROWS),)](*cache, *where, out, places, count, page_size, dim, ROWS)
     return out, places
 
 
@@ -57,24 +58,28 @@ def _store_latents(
     tl.store(values + row * DIM + channel, latent)
 
 
-@jit("pages", "length")
+@jit("stride", "seq", "count")
 def _read_latents(
     values: tl.tensor,
     scales: tl.tensor,
-    pages: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    slots: tl.tensor,
+    lengths: tl.tensor,
+    seq: tl.tensor,
     out: tl.tensor,
     places: tl.tensor,
-    length: tl.tensor,
+    count: tl.tensor,
     PAGE_SIZE: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    place = tl.program_id(0) * ROWS // PAGE_SIZE
-    page = tl.load(pages + place)
+    place, length = tl.program_id(0) * ROWS // PAGE_SIZE, tl.load(lengths + seq)
+    page = tl.load(table + tl.load(slots + seq) * stride + place, place * PAGE_SIZE < length, 0)
     tl.store(places + page, place)
     position, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIM)
     row = page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE
     latents = tl.load(values + row * DIM + channel).to(tl.float32)
     if scales is not None:
         latents *= tl.load(scales + row)
-    tl.store(out + position * DIM + channel, latents, position < length)
+    tl.store(out + position * DIM + channel, tl.where(position < length, latents, 0.0), position < count)

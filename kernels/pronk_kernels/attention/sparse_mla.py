@@ -86,9 +86,9 @@ def sparse_mla(q: Tensor, up: Tensor, cache: Matrix, pools: Tensor, pool: int, l
             absorbed_mla(q[part], up, cache, pools[part], layout.positions[part], pool, scale, out[part])
 
     done = 0
-    for part, slot, start in masked_runs(layout, heads) if dim == out.shape[2] == masked.DIM else ():
+    for part, seq, start in masked_runs(layout, heads) if dim == out.shape[2] == masked.DIM else ():
         absorb(slice(done, part.start))
-        latents, places = read_latents(cache, layout.page_table[slot], start + part.stop - part.start, q.dtype)
+        latents, places = read_latents(cache, layout, seq, start + part.stop - part.start)
         masks = mask_keys(pools[part], places, start, pool, layout.page_size)
         expanded = F.linear(latents, up.flatten(0, 1)).unflatten(1, (heads, -1))
         masked.masked_attention(q[part], expanded, masks, scale, out[part])
@@ -99,17 +99,17 @@ def sparse_mla(q: Tensor, up: Tensor, cache: Matrix, pools: Tensor, pool: int, l
 
 class Run(NamedTuple):
     tokens: slice  # of the batch
-    slot: int
+    seq: int
     start: int  # the first one's position
 
 
 def masked_runs(layout: Layout, heads: int) -> Iterator[Run]:
     """The tokens of each sequence that masking serves sooner, if that pays for expanding the keys before them."""
     first, crossover = 0, CROSSOVER // heads
-    for slot, start, count, *_ in layout.known:
+    for seq, (_, start, count, *_) in enumerate(layout.known):
         early = min(count, crossover - start)
         if early >= FEWEST_MASKED and early * (crossover - start - early / 2) > EXPANDING * start:
-            yield Run(slice(first, first + early), slot, start)
+            yield Run(slice(first, first + early), seq, start)
         first += count
 
 
