@@ -24,6 +24,7 @@ class Span(NamedTuple):
     count: int  # type: ignore[assignment]  # hides tuple.count, which nobody needs here
     snapshot_at: int = 0
     snapshot_slot: int = 0
+    scored: bool = False  # the model's output is read for all its tokens, not just the last
 
     @property
     def tiles(self) -> range:
@@ -45,7 +46,7 @@ class Shape(NamedTuple):
     @property
     def offsets(self) -> list[int]:
         """Where each of a layout's arrays starts in its packed buffer, and then the buffer's size."""
-        sizes = [self.tokens] * 3 + [self.seqs + 1] + [self.seqs] * 5 + [self.tiles] * 2
+        sizes = [self.tokens] * 4 + [self.seqs + 1] + [self.seqs] * 5 + [self.tiles] * 2
         # Triton compiles anew for a pointer that is not 16-byte aligned.
         return [0, *accumulate(size + -size % 4 for size in sizes)]
 
@@ -55,14 +56,16 @@ def pack(spans: Sequence[Span], page_table: NDArray[np.int32], page_size: int, s
     *offsets, size = shape.offsets
     packed = np.zeros(size, np.int32)
     packed[offsets[-1] :] = -TILE
-    positions, rows, token_slots, starts, *by_seq, tile_seqs, tile_positions = (packed[at:] for at in offsets)
-    slots, firsts, counts, snapshot_at, snapshot_slots = np.array(spans, np.int32).reshape(-1, 5).T
+    positions, rows, token_slots, wanted, starts, *by_seq, tile_seqs, tile_positions = (packed[at:] for at in offsets)
+    slots, firsts, counts, snapshot_at, snapshot_slots, scored = np.array(spans, np.int32).reshape(-1, 6).T
     ends = counts.cumsum()
     total = int(ends[-1]) if spans else 0
     token_slots[:total] = slots.repeat(counts)
     positions[:total] = np.arange(total) + (firsts - ends + counts).repeat(counts)
     pages, places = np.divmod(positions[:total], page_size)
     rows[:total] = page_table[token_slots[:total], pages] * page_size + places
+    wanted[:total] = scored.repeat(counts)
+    wanted[ends - 1] = 1
     starts[1 : shape.seqs + 1], starts[1 : len(spans) + 1] = total, ends
     first_tiles, tile = [], 0
     for seq, span in enumerate(spans):
@@ -90,6 +93,7 @@ class Layout:
     positions: Tensor  # [tokens]
     rows: Tensor  # [tokens]: page * page_size + position % page_size
     token_slots: Tensor  # [tokens]
+    wanted: Tensor  # [tokens]: 1 where the model's output will be read
     starts: Tensor  # [seqs + 1]: each sequence's first token in the batch, then the count of real tokens
     lengths: Tensor  # [seqs]: tokens in the sequence, this batch's included
     slots: Tensor  # [seqs]
@@ -124,6 +128,7 @@ class Layout:
             positions=take(shape.tokens),
             rows=take(shape.tokens),
             token_slots=take(shape.tokens),
+            wanted=take(shape.tokens),
             starts=take(shape.seqs + 1),
             lengths=take(shape.seqs),
             slots=take(shape.seqs),

@@ -54,3 +54,9 @@ def follow() -> None:
     """
     tl.extra.cuda.gdc_wait()
     tl.extra.cuda.gdc_launch_dependents()
+
+
+@jit()
+def prefetch(lines: tl.tensor) -> None:
+    """Starts to bring the cache line at each pointer into L2."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)

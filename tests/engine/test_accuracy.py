@@ -110,16 +110,16 @@ def our_logprobs(runner, tokens, forced):
 
 
 @pytest.mark.parametrize(
-    ("raw", "fp8", "cache", "device", "length"),
+    ("raw", "fp8", "device", "length"),
     [
-        pytest.param(tiny_glm(), False, "auto", "cpu", 400, id="tiny-glm"),
-        pytest.param(tiny_glm(), False, "fp8", "cpu", 400, id="tiny-glm-fp8-cache"),
-        *(real(WIDE_GLM, fp8, cache, "cuda", 3000) for fp8 in (False, True) for cache in ("auto", "fp8")),
-        real(releases.SMOLLM2, False, "auto", "cuda", 1500),
-        real(releases.GRANITE, False, "auto", "cuda", 1500),
+        pytest.param(tiny_glm(), False, "cpu", 400, id="tiny-glm"),
+        real(WIDE_GLM, False, "cuda", 3000),
+        real(WIDE_GLM, True, "cuda", 3000),
+        real(releases.SMOLLM2, False, "cuda", 1500),
+        real(releases.GRANITE, False, "cuda", 1500),
     ],
 )
-def test_error_against_float32(raw, fp8, cache, device, length, tmp_path, monkeypatch):
+def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
     folder = plain = write_checkpoint(tmp_path / "plain", raw, device)
     if fp8:
         folder = write_fp8_twin(plain, tmp_path / "fp8")
@@ -128,25 +128,31 @@ def test_error_against_float32(raw, fp8, cache, device, length, tmp_path, monkey
     with Choices() as choices:
         exact = reference_logprobs(model, tokens)
     model = load_reference(plain, torch.bfloat16, device)
-    for name, module in model.named_modules():
-        if cache == "fp8" and name.endswith("kv_a_layernorm"):
-            module.register_forward_hook(round_rows_to_fp8)
-    with Choices(choices.made, [w for name, w in model.named_parameters() if fp8 and re.search(GLM_FP8, name)]):
-        theirs = reference_logprobs(model, tokens)
-    forced = Forced(choices.made, model.config.get_text_config())
-    del model
+    quantised = [weight for name, weight in model.named_parameters() if fp8 and re.search(GLM_FP8, name)]
+    latents = [module for name, module in model.named_modules() if name.endswith("kv_a_layernorm")]
     limits = {"max_num_seqs": 1, "max_model_len": length, "num_gpu_blocks_override": 64}
-    runner = make_runner(folder, device=device, dtype="bfloat16", kv_cache_dtype=cache, enforce_eager=True, **limits)
-    monkeypatch.setattr(mlp, "route", forced.route)
-    monkeypatch.setattr(glm, "select_pools", forced.select_pools)
 
-    ours = our_logprobs(runner, tokens, forced)
+    for cache in ("auto", "fp8") if latents else ("auto",):
+        for module in latents if cache == "fp8" else ():
+            module.register_forward_hook(round_rows_to_fp8)
+        with Choices(choices.made, quantised):
+            theirs = reference_logprobs(model, tokens)
+        forced = Forced(choices.made, model.config.get_text_config())
+        runner = make_runner(
+            folder, device=device, dtype="bfloat16", kv_cache_dtype=cache, enforce_eager=True, **limits
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(mlp, "route", forced.route)
+            patch.setattr(glm, "select_pools", forced.select_pools)
+            ours = our_logprobs(runner, tokens, forced)
+        del runner
 
-    for name, part in ("prefill", slice(-DECODED)), ("decode", slice(-DECODED, None)):
-        our_error, their_error = ((x - exact)[part].square().mean().sqrt().item() for x in (ours, theirs))
-        print(f"{raw['model_type']} {fp8=} {cache=} {name}: ours {our_error:.4f}, transformers {their_error:.4f}")
-        assert our_error <= 1.5 * their_error
-    if forced.experts:
-        agreement = torch.cat(forced.agreement).mean().item()
-        print(f"{raw['model_type']} {fp8=}: {agreement:.1%} of our own choices are float32's")
-        assert agreement > 0.9
+        case = f"{raw['model_type']} {fp8=} {cache=}"
+        for name, part in ("prefill", slice(-DECODED)), ("decode", slice(-DECODED, None)):
+            our_error, their_error = ((x - exact)[part].square().mean().sqrt().item() for x in (ours, theirs))
+            print(f"{case} {name}: ours {our_error:.4f}, transformers {their_error:.4f}")
+            assert our_error <= 1.5 * their_error
+        if forced.experts:
+            agreement = torch.cat(forced.agreement).mean().item()
+            print(f"{case}: {agreement:.1%} of our own choices are float32's")
+            assert agreement > 0.9

@@ -63,7 +63,7 @@ def test_a_simulated_rank_never_spreads_padding():
     share = Share(Group(0, 4), layout, may_split=True)
 
     assert share.gather(share.reduce(x)).isfinite().all()
-    assert share.live >= share.count
+    assert share.live.all()
 
 
 def test_a_split_batch_sends_each_half_of_an_all_reduce_apart(tmp_path):

@@ -1,7 +1,10 @@
 """Corrects Triton 3.6's interpreter where it differs from a GPU.
 
 It holds bfloat16 and FP8 as unsigned integers, rounds them its own way, and multiplies bfloat16 as if it were one.
+It runs no assembly.
 """
+
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -26,6 +29,13 @@ def round_like_torch(bits, source, target, rounding_mode=None):
     return raw.view(f"uint{target.primitive_bitwidth}").reshape(np.shape(bits))
 
 
+def assembly(builder, text, constraints, values, *rest):
+    """Here tanh has as few good bits as a GPU's, and a prefetch does nothing."""
+    assert text.startswith(("tanh.approx", "prefetch"))
+    result = np.tanh(values[0].data).astype(np.float16).astype(np.float32)
+    return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, values[0].dtype))
+
+
 def install(patch):
     stock_dot, stock_binary, stock_tensor = Builder.create_dot, Builder.binary_op, interpreter._patch_lang_tensor
 
@@ -47,6 +57,7 @@ def install(patch):
     patch.setattr(interpreter, "_patch_lang_tensor", tensor)
     patch.setattr(Builder, "create_dot", dot)
     patch.setattr(Builder, "binary_op", binary)
+    patch.setattr(Builder, "create_inline_asm", assembly)
     # Kernels run one after another here, so none has anything to wait for.
     patch.setattr(cuda, "gdc_wait", lambda: None)
     patch.setattr(cuda, "gdc_launch_dependents", lambda: None)

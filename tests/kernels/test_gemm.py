@@ -75,7 +75,9 @@ def test_plain_linear(tokens, n, k, skip):
     assert error(plain_linear.kernel(x, weight), F.linear(x.double(), weight.double())) < 2.5e-3
 
 
-@pytest.mark.parametrize(("tokens", "n"), [(2, 16), real(33, 288), real(33, 4104), real(64, 38720), real(250, 288), real(300, 288)])
+@pytest.mark.parametrize(
+    ("tokens", "n"), [(2, 16), real(33, 288), real(33, 4104), real(64, 38720), real(250, 288), real(300, 288)]
+)
 def test_float32_linear_is_not_rounded_to_bf16(tokens, n):
     x, weight = randn(tokens, 4096), randn(n, 4096)
 

@@ -1,9 +1,5 @@
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from pronk_kernels.kda.attention import kda
 from pronk_kernels.kda.inputs import KdaInputs, KdaWeights
@@ -13,18 +9,6 @@ from tests.kernels.cases import error, make_layout, randn, real
 DECODES = [Span(2, 0, 1), Span(1, 127, 1, 128, 4), Span(3, 9, 1)]
 # Tiles that are partial at either end, a chunk shorter than the convolution, and snapshots inside and at the end.
 MIXED = [Span(1, 63, 140, 128, 5), Span(3, 5, 1), Span(2, 7, 2), Span(4, 126, 2, 128, 6)]
-
-
-@pytest.fixture(autouse=True)
-def assembly(monkeypatch):
-    """The interpreter runs no assembly. Here tanh has as few good bits as a GPU's, and a prefetch does nothing."""
-
-    def run(builder, text, constraints, values, *rest):
-        assert text.startswith(("tanh.approx", "prefetch"))
-        result = np.tanh(values[0].data).astype(np.float16).astype(np.float32)
-        return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, values[0].dtype))
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", run)
 
 
 def check(spans, heads, dim, forget_shift=0.0, qkv_spread=1.0, beta_shift=0.0, qkv_std=1.0):

@@ -8,8 +8,8 @@ from pronk_kernels.moe.routing import Router, Routes, route
 from tests.kernels.cases import DEVICE, error, randn, random_weight, real
 
 
-def count(tokens):
-    return torch.tensor(tokens, dtype=torch.int32, device=DEVICE)
+def live(tokens, padding=0):
+    return (torch.arange(tokens, device=DEVICE) < tokens - padding).int()
 
 
 @pytest.mark.parametrize("glm", [False, True])
@@ -20,7 +20,7 @@ def test_route(tokens, n, top_k, glm):
     bias = torch.randint(2, (n,), device=DEVICE) * 0.1234
     router = Router(top_k, bias, 2.5, shared=True) if glm else Router(top_k)
 
-    got, want = route.kernel(logits, router, count(tokens - 1)), route.reference(logits, router, count(tokens - 1))
+    got, want = route.kernel(logits, router, live(tokens, 1)), route.reference(logits, router, live(tokens, 1))
 
     assert torch.equal(got.experts, want.experts)
     assert error(got.weights, want.weights) < 1e-5
@@ -29,7 +29,7 @@ def test_route(tokens, n, top_k, glm):
 def test_nan_logits_still_give_distinct_experts():
     logits = torch.full((1, 11), torch.nan, device=DEVICE)
 
-    chosen = route.kernel(logits, Router(4), count(1)).experts[0].tolist()
+    chosen = route.kernel(logits, Router(4), live(1)).experts[0].tolist()
 
     assert len(set(chosen)) == 4
     assert set(chosen) <= set(range(11))
@@ -69,7 +69,7 @@ def test_experts(tokens, n, top_k, hidden, width, formats, skewed):
     x = randn(tokens, hidden + 64)[:, :hidden]
     x[-1] = torch.nan  # padding
     bias = (torch.arange(n, device=DEVICE) < top_k) * 9.0 * skewed  # all tokens to the same experts, and none to others
-    routes = route.reference(randn(tokens, n, dtype=torch.float32), Router(top_k, bias, 2.5, True), count(tokens - 1))
+    routes = route.reference(randn(tokens, n, dtype=torch.float32), Router(top_k, bias, 2.5, True), live(tokens, 1))
 
     check(x, routes, *layer(n + 1, hidden, width, formats), 1.0)
 
@@ -81,7 +81,7 @@ def test_rows_that_are_quantised_already(tokens, n, hidden, monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr("pronk_kernels.moe.experts.multiprocessors", lambda device: 1)
     x, weights = randn(tokens, hidden), layer(n, hidden, 128, "88")
-    routes = route.reference(randn(tokens, n, dtype=torch.float32), Router(2), count(tokens))
+    routes = route.reference(randn(tokens, n, dtype=torch.float32), Router(2), live(tokens))
     codes, scales = quantize.kernel(x)
 
     for run in experts.kernel, experts.reference:
@@ -109,7 +109,7 @@ def test_wide_tiles_at_small_sizes(hidden, width, formats, choices, monkeypatch)
     [(0, 4, 128, 128), (50, 4, 128, 128), real(2, 32, 4096, 2048), real(5000, 32, 4096, 2048)],
 )
 def test_all_tokens_on_one_expert_or_on_none(tokens, n, hidden, width, expert):
-    routes = Routes(count([expert]).repeat(tokens, 1), torch.rand(tokens, 1, device=DEVICE))
+    routes = Routes(expert * live(tokens)[:, None], torch.rand(tokens, 1, device=DEVICE))
 
     check(randn(tokens, hidden), routes, *layer(n, hidden, width, "88"), None)
 
@@ -118,13 +118,13 @@ def test_all_tokens_on_one_expert_or_on_none(tokens, n, hidden, width, expert):
 @pytest.mark.parametrize("tokens", [1, 2, 20, 200, 700])
 def test_a_graph_of_overlapping_launches_equals_separate_calls(tokens):
     gate, (gate_up, down) = randn(288, 4096, std=0.02), layer(289, 4096, 256, "88")
-    router, live, x = Router(8, torch.zeros(288, device=DEVICE), 2.5, True), count(tokens), randn(tokens, 4096)
+    router, every, x = Router(8, torch.zeros(288, device=DEVICE), 2.5, True), live(tokens), randn(tokens, 4096)
     down.scales.mul_(8)  # or the values would die out
 
     def layers(pause):
         y = x
         for _ in range(6):
-            routes = route(pause(float32_linear(y, gate)), router, live)
+            routes = route(pause(float32_linear(y, gate)), router, every)
             y = pause(experts(y, pause(routes), gate_up, down, 1.0))
         return y
 

@@ -240,5 +240,7 @@ class Glm:
         mix = y.new_ones(y.shape[0], 1 + STREAMS, STREAMS, dtype=torch.float32)
         x = hyper_connect(streams, y, mix, self.boundaries[0])
         for sublayer, boundary in zip(self.sublayers, self.boundaries[1:], strict=True):
+            if sublayer is self.sublayers[-1]:  # no token sees another from here on, so most need no experts
+                share.live = layout.wanted[share.tokens]
             x = hyper_connect(streams, sublayer(x, layout, share), mix, boundary)
         return share.gather(x.plain)

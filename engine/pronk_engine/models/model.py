@@ -25,7 +25,7 @@ class Model(Protocol):
         """Reads this rank's weights, and declares what it caches. `config` is transformers' text config."""
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
-        """[tokens] ids to the [tokens, hidden] states that the head takes."""
+        """[tokens] ids to the [tokens, hidden] states that the head takes. Only the `wanted` need be right."""
 
 
 def require(config: Any, **allowed: tuple[object, ...]) -> None:

@@ -27,8 +27,7 @@ class Share:
         self.count = self.tokens.stop - first
         # A simulated rank stands in the last place, which may be all padding. So its values come from the first.
         self._source = group.rank * self.rows if self.split else 0
-        live = layout.starts[-1]
-        self.live = (live - self._source).clamp_(min=0) if self._source else live  # rows from here on are padding
+        self.live = self.take(layout.token_slots)  # 0 for the rows whose results nothing needs
 
     def take(self, x: Tensor) -> Tensor:
         """The share's rows of activations that every rank has in full."""

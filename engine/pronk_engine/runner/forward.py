@@ -53,9 +53,9 @@ class Forward:
         self.table_lengths[slot] = 0
 
     def __call__(self, chunks: Sequence[Chunk]) -> Tensor:
-        """The final hidden states of the chunks' tokens, in order, and then any padding."""
+        """The final hidden states of the chunks' tokens, in order. Only scored ones and each chunk's last are sure."""
         self._add_pages(chunks)
-        spans = [Span(c.slot, c.start, c.count, c.snapshot_at, c.snapshot_slot) for c in chunks]
+        spans = [Span(c.slot, c.start, c.count, c.snapshot_at, c.snapshot_slot, bool(c.scored)) for c in chunks]
         shape = Shape.of(spans)
         bucket = next((bucket for bucket in self.buckets if bucket.holds(shape, spans)), None)
         if bucket is None:

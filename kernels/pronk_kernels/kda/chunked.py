@@ -21,7 +21,7 @@ from torch import Tensor
 
 from pronk_kernels.kda.inputs import KdaInputs, KdaWeights, log2_decay, sigmoid
 from pronk_kernels.layout import TILE, Layout, span_of
-from pronk_kernels.op import follow, jit
+from pronk_kernels.op import follow, jit, prefetch
 
 # 1 / G is taken over 16 tokens at most, and exp(16 x 5) still fits float32 and bf16.
 LOWEST_BOUND = -5.0
@@ -108,10 +108,10 @@ def _prepare(
 
     # Registers leave room for few loads in flight, and for few other blocks to run while this one waits.
     token, line = shift + tl.minimum(tl.maximum(row, start), end - 1), head * DIM + tl.arange(0, DIM // STEP) * STEP
-    _prefetch(forget + token * forget_stride + line)
+    prefetch(forget + token * forget_stride + line)
     for part in tl.static_range(3):
-        _prefetch(qkv + token * qkv_stride + part * WIDTH + line)
-    _prefetch(beta + token * beta_stride + head)
+        prefetch(qkv + token * qkv_stride + part * WIDTH + line)
+    prefetch(beta + token * beta_stride + head)
 
     # Even a vector is loaded once for each group, so that everything shares one layout.
     group, lane = tl.broadcast(tl.arange(0, TILE // ROWS)[:, None] * ROWS, tl.arange(0, STEP)[None, :])
@@ -184,12 +184,6 @@ def _prepare(
     solve = inverse * shrink * strength.T
     tl.store(rows + PLANE, tl.dot((solve * shrink.T).to(narrow), keys))
     tl.store(rows + 2 * PLANE, tl.dot(solve.to(narrow), values))
-
-
-@jit()
-def _prefetch(lines: tl.tensor) -> None:
-    """Starts to bring the cache line at each pointer into L2."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)
 
 
 @jit()

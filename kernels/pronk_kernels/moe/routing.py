@@ -32,15 +32,15 @@ def route_reference(logits: Tensor, router: Router, live: Tensor) -> Routes:
     weights = weights / (weights.sum(-1, keepdim=True) + 1e-20) * router.scale
     if router.shared:
         experts, weights = F.pad(experts, (0, 1), value=logits.shape[1]), F.pad(weights, (0, 1), value=1)
-    experts[int(live) :] = -1
+    experts[live == 0] = -1
     return Routes(experts.int(), weights)
 
 
 @op(reference=route_reference)
 def route(logits: Tensor, router: Router, live: Tensor) -> Routes:
-    """Routes the first `live` (an int32 scalar on the device) rows of float32 `logits` [tokens, experts].
+    """Routes float32 `logits` [tokens, experts].
 
-    The rest are padding and get no expert, so they cost no weight reads.
+    Where int32 `live` [tokens] is 0, a token counts as padding. It gets no expert, and so costs no weight reads.
     """
     tokens, experts = logits.shape
     shape = (tokens, router.top_k + router.shared)
@@ -83,5 +83,5 @@ def _route(
     score = tl.exp(picked - tl.max(picked, 0)) if bias is None else tl.sigmoid(picked)
     weight = tl.where(choice < TOP_K, score / (tl.sum(score, 0) + 1e-20) * scale, 1.0)
     place = token * CHOICES + choice
-    tl.store(experts + place, tl.where(token < tl.load(live), chosen, -1), mask=choice < CHOICES)
+    tl.store(experts + place, tl.where(tl.load(live + token) != 0, chosen, -1), mask=choice < CHOICES)
     tl.store(weights + place, weight, mask=choice < CHOICES)
