@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from pronk_engine.config import Device, DType, EngineConfig, LoadFormat
+from pronk_engine.config import CacheDType, Device, DType, EngineConfig, LoadFormat
 from pronk_engine.errors import ContextLengthExceeded, InvalidRequest, StartupError
 from pronk_engine.presets import is_preset
 from pronk_engine.request import MAX_LOGPROBS, SamplingParams
@@ -31,7 +31,8 @@ def check_config(config: EngineConfig) -> None:
 
     if not isinstance(config.model, str) or not config.model:
         raise StartupError(f"The model must be a string naming a hub id, a folder or a preset, not {config.model!r}.")
-    for field, choices in (("device", Device), ("dtype", DType), ("load_format", LoadFormat)):
+    kinds = {"device": Device, "dtype": DType, "kv_cache_dtype": CacheDType, "load_format": LoadFormat}
+    for field, choices in kinds.items():
         require(field, getattr(config, field) in get_args(choices), f"one of {', '.join(get_args(choices))}")
     for field in ("tensor_parallel_size", *(name for name in _OPTIONAL_LIMITS if getattr(config, name) is not None)):
         value = getattr(config, field)

@@ -85,7 +85,8 @@ class CompletionJob(Job):
 
 def is_plain(body: CompletionBody) -> bool:
     """Whether the job is one choice for one prompt of token ids, and so takes less time to make than to parse."""
-    return isinstance(body.prompt, list) and isinstance(body.prompt[0], int) and not body.echo and body.n in (None, 1)
+    has_ids = isinstance(body.prompt, list) and isinstance(body.prompt[0], int)
+    return has_ids and body.n in (None, 1) and not (body.echo or body.logit_bias or body.stop_token_ids)
 
 
 def _split_prompts(body: CompletionBody) -> list[str | list[int]]:

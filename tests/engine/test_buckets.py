@@ -18,6 +18,8 @@ from pronk_kernels.layout import Shape, Span
         ([Span(1, 128, 1000)], 1024, False),
         ([Span(1, 0, 1000), Span(2, 5, 1)], 1024, False),
         ([Span(1, 0, 2049)], 2560, True),
+        ([Span(slot, 0, 10) for slot in range(1, 65)], 1024, False),
+        ([Span(slot, 120, 20) for slot in range(1, 65)], 2048, False),
         ([Span(1, 0, 10_241)], None, None),
     ],
 )

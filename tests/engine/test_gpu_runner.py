@@ -90,11 +90,14 @@ def test_a_prefix_hit_equals_a_cold_run_where_selection_drops_tokens(tmp_path):
     assert (hit.tokens, hit.logprobs) == (cold.tokens, cold.logprobs)
 
 
-def test_two_nccl_ranks_on_one_card_agree_with_one_rank(tmp_path, monkeypatch):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_two_nccl_ranks_on_one_card_agree_with_one_rank(fp8, tmp_path, monkeypatch):
     monkeypatch.setenv("PRONK_SHARE_GPU", "1")
-    folder = write_checkpoint(tmp_path, SMALL_GLM)
+    plain = write_checkpoint(tmp_path / "plain", SMALL_GLM)
+    folder = write_fp8_twin(plain, tmp_path / "fp8") if fp8 else plain
     # The prompt's first chunk is masked, with heads split. The rest is gathered, with tokens split.
     limits = {"max_num_batched_tokens": 1024, "max_num_seqs": 1, "num_gpu_blocks_override": 16}
+    limits["kv_cache_dtype"] = "fp8" if fp8 else "auto"
 
     def run(ranks, prompt):
         with Engine(EngineConfig(str(folder), device="cuda", tensor_parallel_size=ranks, **limits)) as engine:
@@ -104,12 +107,12 @@ def test_two_nccl_ranks_on_one_card_agree_with_one_rank(tmp_path, monkeypatch):
 
     tokens, two = run(2, random_tokens(1500))
     _, one = run(1, tokens)
-    [exact] = InProcess(folder).generate([tokens], 1, prompt_logprobs=0)
+    [exact] = InProcess(plain).generate([tokens], 1, prompt_logprobs=0)
 
     for part in slice(1024), slice(1024, 1499), slice(1499, 1599):  # the two chunks, then the reply
         apart, two_error, one_error = (
             gap(a[part], b[part]) for a, b in ((two, one), (two, exact.logprobs), (one, exact.logprobs))
         )
         print(f"two ranks against one: {apart:.4f}; against float32 {two_error:.4f} and {one_error:.4f}")
-        assert apart < 0.06
+        assert apart < (1.5 * one_error if fp8 else 0.06)
         assert two_error < 1.5 * one_error

@@ -26,11 +26,15 @@ def test_split_batches_match_transformers(ranks, tmp_path):
 
     with Engine(EngineConfig(str(folder), "cpu", tensor_parallel_size=ranks, max_num_batched_tokens=chunk)) as engine:
         replies = engine.generate(prompts[:1], sampling) + engine.generate(prompts[1:], sampling)
+        # Unscored, so the last layer skips all but their last tokens. One resumes from the first prompt's snapshot.
+        prompts += [random_tokens(101), prompts[0] + random_tokens(300), random_tokens(350, seed=3)]
+        replies += engine.generate(prompts[3:], SamplingParams(max_tokens=3, ignore_eos=True, logprobs=0))
 
+    assert replies[4].cached_tokens == 1536
     reference = load_reference(folder)
     for prompt, reply in zip(prompts, replies, strict=True):
-        got = torch.tensor([entry.logprob for entry in reply.prompt_logprobs + reply.logprobs])
-        assert (got - reference_logprobs(reference, prompt + reply.tokens)).abs().max() < 1e-3
+        got = torch.tensor([entry.logprob for entry in (reply.prompt_logprobs or []) + reply.logprobs])
+        assert (got - reference_logprobs(reference, prompt + reply.tokens)[-len(got) :]).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -30,10 +30,10 @@ def error(got, want):
     return distance.nan_to_num(torch.inf).item()
 
 
-def make_layout(spans, page_size=128, padding=3):
+def make_layout(spans, page_size=128, padding=3, first_page=1):
     """A padded layout over shuffled pages, and the number of pages that a cache for it needs."""
     needs = [-(-(span.start + span.count) // page_size) for span in spans]
-    free = iter(np.random.default_rng(0).permutation(sum(needs)) + 1)
+    free = iter(np.random.default_rng(0).permutation(sum(needs)) + first_page)
     table = np.zeros((max(span.slot for span in spans) + 1, max(needs) + 1), np.int32)
     for span, need in zip(spans, needs, strict=True):
         table[span.slot, :need] = [next(free) for _ in range(need)]
@@ -42,7 +42,7 @@ def make_layout(spans, page_size=128, padding=3):
     packed = torch.from_numpy(pack(spans, table, page_size, shape)).to(DEVICE)
     longest = max(span.start + span.count for span in spans)
     layout = Layout.view(packed, shape, torch.from_numpy(table).to(DEVICE), page_size, longest, tuple(spans))
-    return layout, sum(needs) + 1
+    return layout, sum(needs) + first_page
 
 
 def fp8_weight(*shape):

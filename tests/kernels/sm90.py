@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 
 import torch
 import triton
@@ -24,6 +25,7 @@ from pronk_engine.runner.device import Device
 from pronk_engine.runner.sampler import Sampler
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Dummy
+from pronk_kernels.attention.gathered import sparse_attention
 from pronk_kernels.gemm.fp8 import FP8, Matrix
 from pronk_kernels.layout import Layout
 from pronk_kernels.logprobs import logprobs
@@ -104,7 +106,16 @@ def run_expert_rank():
             experts(torch.empty(rows, 4096, dtype=torch.bfloat16), routes, gate_up, down, 10.0)
 
 
-RUNS = {name: partial(run_model, *model) for name, model in MODELS.items()} | {"expert-rank": run_expert_rank}
+def run_sparse_attention():
+    """The public op, which no model here calls."""
+    with torch.device("meta"):
+        rows, indices = torch.empty(9, 512, dtype=torch.bfloat16), torch.empty(1000, 2176, dtype=torch.int32)
+        for heads, lengths in product((16, 64), (None, indices.new_empty(1000))):
+            sparse_attention(rows.new_empty(1000, heads, 512), rows, indices, 1.0, lengths)
+
+
+RUNS = {name: partial(run_model, *model) for name, model in MODELS.items()}
+RUNS |= {"expert-rank": run_expert_rank, "sparse-attention": run_sparse_attention}
 
 if __name__ == "__main__":
     kernels = compile_instead_of_launching()

@@ -43,7 +43,8 @@ def test_pool_keys(spans, dim):
 def test_select_pools(spans, heads, dim, budget, monkeypatch):
     layout, pages = make_layout(spans)
     tokens = len(layout.positions)
-    monkeypatch.setattr(indexer, "SCRATCH", tokens // 2 * layout.max_length // POOL)  # so it takes several slabs
+    each = layout.max_length // POOL + indexer.sieved(budget)
+    monkeypatch.setattr(indexer, "SCRATCH", tokens // 2 * each)  # so it takes several slabs
     q, weights = small_integers(tokens, heads, dim), small_integers(tokens, 64)[:, :heads]
     cache = small_integers(pages, 128 // POOL, dim)
     cache[:, ::3] = cache[:, :1].clone()

@@ -22,10 +22,10 @@ def empty_cache(pages, fp8, dim=512):
     return Matrix(values.to(FP8), values[..., 0].clone()) if fp8 else Matrix(values.bfloat16())
 
 
-def fill(spans, fp8, budget=512, pool=POOL, dim=512):
+def fill(spans, fp8, budget=512, pool=POOL, dim=512, first_page=1):
     """A layout, a cache whose unused rows are NaN, and a random selection."""
-    layout, pages = make_layout(spans)
-    whole, _ = make_layout([Span(span.slot, 0, span.start + span.count) for span in spans])
+    layout, pages = make_layout(spans, first_page=first_page)
+    whole, _ = make_layout([Span(span.slot, 0, span.start + span.count) for span in spans], first_page=first_page)
     cache = empty_cache(pages, fp8, dim)
     store_latents.reference(randn(len(whole.rows), dim) * randn(len(whole.rows), 1).clamp(0.5, 1.5), cache, whole)
     tokens = len(layout.positions)
@@ -106,7 +106,7 @@ def test_sparse_attention_names_what_it_refuses(change, message):
     inputs = {"q": randn(2, 8, 512), "rows": randn(9, 512), "indices": indices, "scale": 0.1} | change
 
     with pytest.raises(ValueError, match=message):
-        sparse_attention.kernel(**inputs)
+        sparse_attention(**inputs)
 
 
 def masked_attention_in_torch(q, kv, masks, scale, out):
@@ -156,6 +156,22 @@ def test_sparse_mla(spans, heads, fp8, budget, pool, limits, monkeypatch):
         keys, values = (latents_at(cache, rows) @ up.float().mT).chunk(2, 2)
         assert error(got[token], F.scaled_dot_product_attention(q[token, :, None].float(), keys, values)[:, 0]) < 1e-2
     assert got[:live].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_cache_may_hold_more_than_two_billion_values(fp8):
+    layout, cache, pools = fill([Span(1, 0, 1100), Span(2, 3000, 1)], fp8, first_page=2**31 // (128 * 512) + 1)
+    store_latents.kernel(x := randn(len(pools), 512), cache, layout)
+    inputs = randn(len(pools), 16, 256), randn(16, 512, 512, std=512**-0.5), cache, pools, POOL, layout, 1 / 16
+    q, (key_up, value_up) = inputs[0][:1101], inputs[1].float().chunk(2, 1)
+
+    got = sparse_mla.kernel(*inputs)
+
+    absorbed = torch.einsum("thk,hkd->thd", q.float(), key_up)
+    want = attend_pools.reference(absorbed, cache, pools, layout.positions[:1101], POOL, 1 / 16)
+    assert error(latents_at(cache, layout.rows[:1101]), x[:1101]) <= 0.03 * fp8
+    assert max(map(error, got[:1101], torch.einsum("thd,hvd->thv", want, value_up))) < 1e-2
 
 
 @pytest.mark.parametrize(

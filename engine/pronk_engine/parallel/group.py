@@ -28,7 +28,7 @@ class Group:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
-        self.token_rank = size - 1  # whose share of a batch's tokens it takes: the last has the longest contexts
+        self.token_rank = size - 1  # whose share of a batch it takes. The last is the slowest, unless it is padding
         self.modelled_seconds = 0.0
 
     def share(self, total: int, what: str) -> range:

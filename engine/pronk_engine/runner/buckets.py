@@ -28,13 +28,15 @@ def graph_buckets(capacity: Capacity) -> list[Bucket]:
 
     def mixed(limit: int, seqs: int) -> Bucket:
         tokens = min(limit, largest.tokens)
-        # A prompt's first and last tiles may be partial. Leave room for those of a few prompts.
-        return Bucket(Shape(tokens, min(seqs, largest.seqs, tokens), min(tokens // TILE + 2 * FEW_SEQS, tokens)))
+        seqs = min(seqs, largest.seqs, tokens)
+        # A prompt's first and last tiles may be partial. Even an empty tile costs time, so not every sequence gets two.
+        prompts = min(seqs, max(FEW_SEQS, tokens // 32))
+        return Bucket(Shape(tokens, seqs, min(tokens // TILE + 2 * prompts, tokens)))
 
     buckets = [Bucket(Shape(min(seqs, largest.seqs), min(seqs, largest.seqs), 0)) for seqs in DECODE_SEQS]
     buckets += [mixed(limit, seqs) for limit in SHORT_TOKENS for seqs in (FEW_SEQS, largest.seqs)]
     for limit in LONG_TOKENS:
-        if limit <= largest.tokens:  # for one prompt from its start, which has faster kernels
+        if limit <= min(largest.tokens, capacity.max_model_len):  # one prompt from its start has faster kernels
             buckets.append(Bucket(Shape(limit, 1, limit // TILE), (Span(0, 0, limit),)))
         buckets.append(mixed(limit, largest.seqs))
     return list(dict.fromkeys(buckets))

@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pronk_kernels.attention.top_pools import top_pools
+from pronk_kernels.attention.top_pools import sieved, top_pools
 from pronk_kernels.layout import Layout
 from pronk_kernels.op import follow, jit, multiprocessors, op
 
-SCRATCH = 1 << 27  # scores held at once, however long the context: 512 MiB
+SCRATCH = 1 << 27  # words held at once, however long the context: 512 MiB
 
 
 def drops_pools(layout: Layout, pool: int, budget: int) -> bool:
@@ -49,7 +49,7 @@ def select_pools(q: Tensor, weights: Tensor, cache: Tensor, budget: int, layout:
     per_page, table = cache.shape[1], layout.page_table
     pool = layout.page_size // per_page
     width = triton.cdiv(layout.max_length, pool * 16) * 16
-    slab = max(1, min(tokens, SCRATCH // width))
+    slab = max(1, min(tokens, SCRATCH // (width + sieved(budget))))
     scores = q.new_empty(slab, width, dtype=torch.float32)
     out = q.new_empty(tokens, budget + 1, dtype=torch.int32)
     head_block = max(16, triton.next_power_of_2(heads))

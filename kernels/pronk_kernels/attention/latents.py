@@ -1,6 +1,7 @@
 """MLA's cache of latents: values [pages, page_size, dim], and for FP8 a scale for each row, [pages, page_size].
 
-A scale is a float32 that bf16 holds exactly, so that kernels can widen codes in bf16 arithmetic.
+A scale is a float32 that bf16 holds exactly, so that kernels can widen codes in bf16 arithmetic. That needs scales
+under 256, and so values under 114,688. Latents are normalised, and stay far below it.
 """
 
 import torch
@@ -36,9 +37,9 @@ def latents_at(cache: Matrix, rows: Tensor) -> Tensor:
 
 
 def read_latents(cache: Matrix, layout: Layout, seq: int, count: int) -> tuple[Tensor, Tensor]:
-    """A sequence's first `count` rows in bf16, zero past its end; and each of its pages' places among them."""
+    """A sequence's first `count` rows in bf16, zero past its end; and each page's place among them, or -1."""
     (pages, page_size, dim), table = cache.values.shape, layout.page_table
-    out, places = table.new_empty(count, dim, dtype=torch.bfloat16), table.new_empty(pages)
+    out, places = table.new_empty(count, dim, dtype=torch.bfloat16), table.new_full((pages,), -1)
     where = table, table.stride(0), layout.slots, layout.lengths, seq
     _read_latents[(triton.cdiv(count, ROWS),)](*cache, *where, out, places, count, page_size, dim, ROWS)
     return out, places
@@ -76,7 +77,7 @@ def _read_latents(
 ) -> None:
     place, length = tl.program_id(0) * ROWS // PAGE_SIZE, tl.load(lengths + seq)
     page = tl.load(table + tl.load(slots + seq) * stride + place, place * PAGE_SIZE < length, 0)
-    tl.store(places + page, place)
+    tl.store(places + page, place, place * PAGE_SIZE < length)
     position, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIM)
     row = page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE
     latents = tl.load(values + row * DIM + channel).to(tl.float32)

@@ -43,6 +43,7 @@ def attend_pools(q: Tensor, cache: Matrix, pools: Tensor, positions: Tensor, poo
     q: [tokens, heads, 512], contiguous. pools: from `select_pools`, each standing for `pool` adjacent rows.
     Returns [tokens, heads, 512].
     """
+    assert pool > 1  # which is how `gather` tells positions from lengths
     return gather(q, cache, pools, positions, pool, scale)
 
 

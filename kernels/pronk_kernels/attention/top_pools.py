@@ -18,10 +18,15 @@ from pronk_kernels.op import follow, jit
 LOWEST = tl.constexpr(-(2**31))
 
 
+def sieved(budget: int) -> int:
+    """The scores that a token's program holds at once. As many int32s of scratch list those that pass the sieve."""
+    return 8 * int(triton.next_power_of_2(max(budget, 4)))
+
+
 def top_pools(where: tuple[Any, ...], out: Tensor, pool: int, per_page: int) -> None:
     """Fills `out` as `select_pools` describes. `where` is the first arguments of `_select`."""
     budget = out.shape[1] - 1
-    block = 8 * triton.next_power_of_2(max(budget, 4))
+    block = sieved(budget)
     sizes = pool, per_page, budget, triton.next_power_of_2(budget + 1), block
     _select[(len(out),)](*where, out.new_empty(len(out), block), out, *sizes, launch_pdl=True)
 

@@ -6,7 +6,7 @@ The same launch moves on the convolution's tails of the longer sequences.
 import triton.language as tl
 from torch import Tensor
 
-from pronk_kernels.kda.inputs import KdaInputs, KdaWeights, convolve, gated_norm, keep_tail, log2_decay, unit
+from pronk_kernels.kda.inputs import KdaInputs, KdaWeights, gated_norm, log2_decay
 from pronk_kernels.layout import Layout, span_of
 from pronk_kernels.op import follow, jit
 
@@ -78,29 +78,70 @@ def _step(
     if end - start != 1:
         if end > start:
             if snapshot > 0:
-                keep_tail(
+                _keep_tail(
                     qkv, qkv_stride, tail, snapshot_tail, start, tl.load(snapshot_at + seq), channel, 3 * WIDTH, TAPS
                 )
-            keep_tail(qkv, qkv_stride, tail, tail, start, end, channel, 3 * WIDTH, TAPS)
+            _keep_tail(qkv, qkv_stride, tail, tail, start, end, channel, 3 * WIDTH, TAPS)
         return
     cell = channel[:, None] * DIM + lane[None, :]
     state = tl.load(states + slot * state_stride + cell)
 
-    live = lane < DIM
-    q = convolve(qkv, qkv_stride, tail, conv, start, start, live, True, channel, 3 * WIDTH, TAPS)
-    k = convolve(qkv, qkv_stride, tail, conv, start, start, live, True, WIDTH + channel, 3 * WIDTH, TAPS)
-    v = convolve(qkv, qkv_stride, tail, conv, start, start, live, True, 2 * WIDTH + channel, 3 * WIDTH, TAPS)
+    own = qkv + start.to(tl.int64) * qkv_stride
+    q = _convolve(own, tail, conv, channel, 3 * WIDTH, TAPS)
+    k = _convolve(own, tail, conv, WIDTH + channel, 3 * WIDTH, TAPS)
+    v = _convolve(own, tail, conv, 2 * WIDTH + channel, 3 * WIDTH, TAPS)
     raw = tl.load(forget + token * forget_stride + channel)
     decay = tl.exp2(log2_decay(raw, tl.load(forget_bias + channel), tl.exp(tl.load(log_rate + head)), lower_bound))
     strength = tl.sigmoid(tl.load(beta + token * beta_stride + head).to(tl.float32))
     raw_gate, norm_weight = tl.load(gate + token * gate_stride + channel), tl.load(norm + lane)
 
-    q, k = unit(q)[None, :] * DIM**-0.5, unit(k)[None, :]
+    q, k = _unit(q)[None, :] * DIM**-0.5, _unit(k)[None, :]
     state *= decay[None, :]
     state += (strength * (v - tl.sum(state * k, 1)))[:, None] * k
     tl.store(out + token * WIDTH + channel, gated_norm(tl.sum(state * q, 1), raw_gate, norm_weight, eps, DIM))
     tl.store(states + slot * state_stride + cell, state)
     if snapshot > 0:
         tl.store(states + snapshot * state_stride + cell, state)
-        keep_tail(qkv, qkv_stride, tail, snapshot_tail, start, end, channel, 3 * WIDTH, TAPS)
-    keep_tail(qkv, qkv_stride, tail, tail, start, end, channel, 3 * WIDTH, TAPS)
+        _keep_tail(qkv, qkv_stride, tail, snapshot_tail, start, end, channel, 3 * WIDTH, TAPS)
+    _keep_tail(qkv, qkv_stride, tail, tail, start, end, channel, 3 * WIDTH, TAPS)
+
+
+@jit()
+def _convolve(
+    own: tl.tensor, tail: tl.tensor, conv: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr, TAPS: tl.constexpr
+) -> tl.tensor:
+    """SiLU of the causal convolution over a token's `own` row and the TAPS - 1 before it, which `tail` holds."""
+    total = tl.zeros(channel.shape, tl.float32)
+    for tap in tl.static_range(TAPS):
+        x = tl.load((tail + tap * CHANNELS if tap < TAPS - 1 else own) + channel)
+        total += x.to(tl.float32) * tl.load(conv + tap * CHANNELS + channel).to(tl.float32)
+    return total * tl.sigmoid(total)
+
+
+@jit()
+def _keep_tail(
+    qkv: tl.tensor,
+    stride: tl.tensor,
+    tail: tl.tensor,
+    target: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    channel: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> None:
+    """Writes the TAPS - 1 rows before `length` to `target`, which may be `tail`, for q, k and v. TAPS is 2, 4 or 8."""
+    row = tl.arange(0, TAPS)[None, :, None]
+    part = tl.arange(0, 4)[:, None, None]
+    column = part * (CHANNELS // 3) + channel[None, None, :]
+    wanted = (row < TAPS - 1) & (part < 3)
+    source = length - (TAPS - 1) + row
+    rows = tl.where(source >= start, qkv + source.to(tl.int64) * stride, tail + (length - start + row) * CHANNELS)
+    values = tl.load(rows + column, wanted)
+    tl.debug_barrier()  # rows move up within the tail, from one thread to another
+    tl.store(target + row * CHANNELS + column, values, wanted)
+
+
+@jit()
+def _unit(x: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + 1e-6)

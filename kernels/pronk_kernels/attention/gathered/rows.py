@@ -9,9 +9,7 @@ from pronk_kernels.gemm.fp8 import Matrix
 from pronk_kernels.op import op
 
 
-def sparse_attention_reference(
-    q: Tensor, rows: Tensor, indices: Tensor, scale: float, lengths: Tensor | None = None
-) -> Tensor:
+def attend_rows_reference(q: Tensor, rows: Tensor, indices: Tensor, scale: float, lengths: Tensor | None) -> Tensor:
     out = torch.empty_like(q)
     for token, listed in enumerate(indices):
         listed = listed if lengths is None else listed[: max(0, int(lengths[token]))]
@@ -20,7 +18,11 @@ def sparse_attention_reference(
     return out
 
 
-@op(reference=sparse_attention_reference)
+@op(reference=attend_rows_reference)
+def attend_rows(q: Tensor, rows: Tensor, indices: Tensor, scale: float, lengths: Tensor | None) -> Tensor:
+    return gather(q, Matrix(rows), indices, lengths, 1, scale)
+
+
 def sparse_attention(q: Tensor, rows: Tensor, indices: Tensor, scale: float, lengths: Tensor | None = None) -> Tensor:
     """Attention of each token over the rows that it lists, in any order. A token that lists none gets zeros.
 
@@ -42,4 +44,4 @@ def sparse_attention(q: Tensor, rows: Tensor, indices: Tensor, scale: float, len
             raise ValueError(f"{name} must be contiguous {dtype}, not {tensor.dtype} with strides {tensor.stride()}")
     if not scale > 0:
         raise ValueError(f"scale must be positive, not {scale}")
-    return gather(q, Matrix(rows), indices, lengths, 1, scale)
+    return attend_rows(q, rows, indices, scale, lengths)
