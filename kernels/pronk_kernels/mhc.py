@@ -70,7 +70,7 @@ def hyper_connect(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -
     tokens, hidden = y.shape
     projection, base, scale, norm, norm_eps, eps, rounds, fp8 = boundary
     # Few tokens are split more finely along the width, or they would leave most SMs idle.
-    rows, steps = (16, 1) if tokens <= 128 else (32, 4)
+    rows, steps = (16, 1) if tokens <= 256 else (32, 4)
     splits = triton.cdiv(hidden, steps * STEP.value)
     partial = mix.new_empty(tokens, splits, CELLS.value)
     _write_back[(splits, triton.cdiv(tokens, rows))](

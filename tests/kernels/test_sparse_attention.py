@@ -18,8 +18,8 @@ DRAFTS = [Span(slot, 2040 + 3 * slot, 4) for slot in range(1, 6)]
 
 
 def empty_cache(pages, fp8, dim=512):
-    values = torch.full((pages, 128, dim), torch.nan, device=DEVICE)
-    return Matrix(values.to(FP8), values[..., 0].clone()) if fp8 else Matrix(values.bfloat16())
+    values = torch.full((pages, 128, dim), torch.nan, dtype=torch.bfloat16, device=DEVICE)
+    return Matrix(values.to(FP8), values[..., 0].float()) if fp8 else Matrix(values)
 
 
 def fill(spans, fp8, budget=512, pool=POOL, dim=512, first_page=1):

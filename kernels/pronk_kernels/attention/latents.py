@@ -26,7 +26,7 @@ def store_latents_reference(x: Tensor, cache: Matrix, layout: Layout) -> None:
 
 @op(reference=store_latents_reference)
 def store_latents(x: Tensor, cache: Matrix, layout: Layout) -> None:
-    """Writes `x` [tokens, dim] to its rows of `cache`."""
+    """Writes `x` [tokens, dim] to its rows of `cache`. Padding may be left out."""
     _store_latents[(len(x),)](x, x.stride(0), *cache, layout.rows, x.shape[1], num_warps=1, launch_pdl=True)
 
 
@@ -52,6 +52,8 @@ def _store_latents(
     follow()
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
     row, latent = tl.load(rows + token).to(tl.int64), tl.load(x + token * stride + channel).to(tl.float32)
+    if row == 0:  # padding would race for this row, and a simulated rank spreads what padding reads from it
+        return
     if scales is not None:
         scale = (tl.maximum(tl.max(tl.abs(latent)), 1e-10) / 448).to(tl.bfloat16).to(tl.float32)
         tl.store(scales + row, scale)
