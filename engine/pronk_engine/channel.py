@@ -1,14 +1,19 @@
 """Typed messages between two processes."""
 
+import os
+import selectors
 import socket
 import struct
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
 from msgspec import msgpack
 
+AWAKE_SECONDS = 1.0
 _LENGTH = struct.Struct("Q")  # goes in front of each message
 
 
@@ -97,6 +102,16 @@ class Outbox:
                 self._channel._write(data)
             with self._lock:
                 self._unwritten -= 1
+
+
+def stay_awake(selector: selectors.BaseSelector, busy: Callable[[], object] = lambda: False) -> None:
+    """Polls for a while, or until a message comes. A process that sleeps wakes late, and with cold caches.
+
+    While another thread is `busy` it naps instead, or the two would fight over the interpreter's lock.
+    """
+    deadline = time.monotonic() + AWAKE_SECONDS
+    while time.monotonic() < deadline and not selector.select(0.001 if busy() else 0):
+        os.sched_yield()
 
 
 def _frame(message: object) -> memoryview:

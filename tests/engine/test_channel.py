@@ -1,11 +1,12 @@
 """Both ends of a channel, in one process."""
 
+import selectors
 import struct
 from socket import socketpair
 
 import pytest
 
-from pronk_engine.channel import Channel, ChannelClosed, Outbox
+from pronk_engine.channel import Channel, ChannelClosed, Outbox, stay_awake
 
 
 def test_an_outbox_keeps_the_order_of_messages_that_nobody_is_reading_yet() -> None:
@@ -35,3 +36,19 @@ def test_an_end_that_closes_within_a_message_is_reported() -> None:
     with pytest.raises(ChannelClosed):
         channel.send(b"")
     channel.close()
+
+
+def test_staying_awake_ends_in_time_or_with_a_message_that_it_leaves_unread(monkeypatch) -> None:
+    near, far = map(Channel, socketpair())
+    selector = selectors.PollSelector()
+    selector.register(far, selectors.EVENT_READ)
+    busy = iter([True, False, False])
+
+    monkeypatch.setattr("pronk_engine.channel.AWAKE_SECONDS", 0.01)
+    stay_awake(selector)
+    monkeypatch.setattr("pronk_engine.channel.AWAKE_SECONDS", 1e6)
+    stay_awake(selector, lambda: next(busy, None) is None and near.send(7))
+
+    assert far.receive(int) == 7
+    near.close()
+    far.close()

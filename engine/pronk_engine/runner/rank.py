@@ -1,10 +1,11 @@
 """A rank's process: builds a Runner, and launches the steps that the scheduler sends."""
 
+import selectors
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Queue
 
-from pronk_engine.channel import Channel
+from pronk_engine.channel import Channel, stay_awake
 from pronk_engine.child import reporting_failure, run_child
 from pronk_engine.messages import Progress, Ready, StartRank
 from pronk_engine.step import Step, StepResult
@@ -17,7 +18,7 @@ def main(parent: Channel, peers: list[Channel]) -> None:
     (scheduler,) = peers
     start: StartRank = parent.receive(StartRank)
     reports = start.rank == 0
-    launched: SimpleQueue[Callable[[], StepResult]] = SimpleQueue()
+    launched: Queue[Callable[[], StepResult]] = Queue()
 
     def progress(stage: str, done: int, total: int) -> None:
         if reports:
@@ -30,12 +31,17 @@ def main(parent: Channel, peers: list[Channel]) -> None:
                 result = wait()
                 if reports:
                     scheduler.send(result)
+                launched.task_done()
 
     runner = Runner(start.config, start.rank, start.rendezvous, progress)
     # Results are awaited on another thread, so that this one can launch the next step meanwhile.
     threading.Thread(target=collect, name="results", daemon=True).start()
     parent.send(Ready(runner.capacity if reports else None))
+    selector = selectors.PollSelector()
+    selector.register(scheduler, selectors.EVENT_READ)
     while True:
+        if runner.capacity.steps_in_flight > 1:
+            stay_awake(selector, lambda: launched.unfinished_tasks)
         launched.put(runner.launch(scheduler.receive(Step)))
 
 

@@ -3,7 +3,7 @@
 import selectors
 from array import array
 
-from pronk_engine.channel import Channel
+from pronk_engine.channel import Channel, stay_awake
 from pronk_engine.child import run_child
 from pronk_engine.messages import Command, Report, StartScheduler, Submit
 from pronk_engine.request import Output
@@ -28,6 +28,8 @@ def main(caller: Channel, ranks: list[Channel]) -> None:
             reported = stats
 
     while True:
+        if start.capacity.steps_in_flight > 1:  # otherwise the model needs every core
+            stay_awake(selector)
         # Read what has piled up, so that it can join one step, but no more than a step could admit.
         for count in range(start.capacity.max_num_seqs):
             if not (ready := selector.select(0 if count else None)):
