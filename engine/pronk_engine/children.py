@@ -54,7 +54,7 @@ class Children:
                     start = StartRank(config, rank, os.path.join(self._folder.name, "rendezvous"))
                     self._spawn(f"Rank {rank}", "runner.rank", [far]).send(start)
             self.capacity = self._await_ranks(config.tensor_parallel_size, progress)
-            self._scheduler.send(StartScheduler(self.capacity, config.enable_prefix_caching))
+            self._scheduler.send(StartScheduler(self.capacity, config.enable_prefix_caching, config.seed))
         except BaseException:
             self.close()
             raise

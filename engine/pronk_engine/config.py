@@ -27,3 +27,4 @@ class EngineConfig(Struct, frozen=True):
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     kv_cache_dtype: CacheDType = "auto"
+    seed: int | None = None  # requests without a seed draw theirs from this one

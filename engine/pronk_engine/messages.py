@@ -21,6 +21,7 @@ class StartRank(_Message, frozen=True):
 class StartScheduler(_Message, frozen=True):
     capacity: Capacity
     prefix_caching: bool
+    seed: int | None
 
 
 class Submit(_Message, frozen=True):

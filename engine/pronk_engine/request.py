@@ -27,6 +27,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     logprobs: int | None = None  # report each new token's log-probability, and this many of the likeliest
     prompt_logprobs: int | None = None  # the same for each prompt token but the first
+    grammar: str | None = None  # in llguidance's syntax. The reply is a sentence of it, or the start of one
 
     @property
     def penalises(self) -> bool:
@@ -59,6 +60,7 @@ class Output(Struct, frozen=True, array_like=True):
     finish_reason: FinishReason | None = None
     prefill: Prefill | None = None  # on the first output alone
     error: str | None = None  # the request has failed, and this output is its last
+    param: str | None = None  # beside an error that one of the request's own fields caused
 
 
 class Completion(Struct, frozen=True, kw_only=True):

@@ -90,6 +90,14 @@ def _sampling(given: SamplingParams, vocab_size: int) -> SamplingParams:
         raise InvalidRequest("ignore_eos must be true or false.", "ignore_eos")
     if not isinstance(given.logit_bias, Mapping):
         raise InvalidRequest("logit_bias must map token ids to numbers.", "logit_bias")
+    if given.grammar is not None:
+        if not isinstance(given.grammar, str):
+            raise InvalidRequest("grammar must be a string.", "grammar")
+        for param in ("min_tokens", "ignore_eos"):
+            if getattr(given, param):
+                raise InvalidRequest(
+                    f"{param} cannot apply to a constrained reply, which ends with its grammar.", param
+                )
     biased = _token_ids("logit_bias", given.logit_bias, vocab_size)
     biases = [_number("logit_bias", bias, -100, 100) for bias in given.logit_bias.values()]
     temperature = _number("temperature", given.temperature, 0, _MAX_SCALE)
@@ -112,6 +120,7 @@ def _sampling(given: SamplingParams, vocab_size: int) -> SamplingParams:
         ignore_eos=given.ignore_eos,
         logprobs=optional("logprobs", min(MAX_LOGPROBS, vocab_size)),
         prompt_logprobs=optional("prompt_logprobs", min(MAX_LOGPROBS, vocab_size)),
+        grammar=given.grammar,
     )
 
 

@@ -1,10 +1,10 @@
 """/v1/chat/completions: messages in, an assistant's message out."""
 
+from pronk_server.chat_schema import ChatBody, ContentPart, Message
 from pronk_server.choice import Delta
 from pronk_server.errors import ApiError
 from pronk_server.job import Job, Json, unsupported
 from pronk_server.logprobs import chat_logprobs
-from pronk_server.schema import ChatBody, ContentPart, Message
 from pronk_server.service import Service
 
 

@@ -35,8 +35,15 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
+class JsonSchema(Struct):
+    name: str | None = None
+    description: str | None = None
+    schema: dict[str, Any] | None = None
+
+
 class ResponseFormat(Struct):
-    type: str
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
 
 
 class GenerationBody(Body, kw_only=True):
@@ -64,33 +71,6 @@ class GenerationBody(Body, kw_only=True):
     return_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
-
-
-class ContentPart(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[ContentPart] | None = None
-    name: str | None = None
-    tool_calls: list[Any] | None = None
-    function_call: dict[str, Any] | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-
-
-class ChatBody(GenerationBody, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
-    logprobs: bool | None = None
-    top_logprobs: TopCount | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    tools: list[Any] | None = None
-    tool_choice: str | dict[str, Any] | None = None
-    functions: list[Any] | None = None
-    reasoning_effort: str | None = None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
