@@ -1,6 +1,8 @@
 """The loaded model, as the routes see it."""
 
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from pronk_engine import Engine, EngineConfig
 from pronk_server.errors import ApiError
@@ -13,9 +15,18 @@ from pronk_server.tokenizer import Tokenizer
 
 class Service:
     def __init__(
-        self, name: str, config: EngineConfig, engine: Engine, tokenizer: Tokenizer | None, defaults: SamplingDefaults
+        self,
+        name: str,
+        config: EngineConfig,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        defaults: SamplingDefaults,
+        family: str = "plain",
+        template_kwargs: dict[str, Any] | None = None,
+        aliases: Sequence[str] = (),
     ) -> None:
         self.name = name
+        self.names = tuple(dict.fromkeys((name, *aliases)))
         self.config = config
         self.engine = engine
         self.tokenizer = tokenizer
@@ -30,7 +41,7 @@ class Service:
     def parse(self, raw: bytes, kind: type[B]) -> B:
         """Reads a request's body, which must be meant for this model."""
         body = parse(raw, kind)
-        if body.model and body.model != self.name:
+        if body.model and body.model not in self.names:
             message = f"The model `{body.model:.200}` does not exist. This server has `{self.name}`."
             raise ApiError(message, "model", status=404, code="model_not_found")
         return body
