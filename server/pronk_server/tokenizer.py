@@ -44,7 +44,8 @@ class Tokenizer:
         self._template_options = frozenset(inspect.signature(pretrained.apply_chat_template).parameters)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, template: str | None = None) -> Self:
+        """`template` is the text of a chat template that replaces the checkpoint's."""
         # transformers takes seconds to import, which the engine spends starting.
         from transformers import AutoTokenizer, TokenizersBackend
 
@@ -57,11 +58,16 @@ class Tokenizer:
                 raise StartupError(f"Cannot load the tokenizer in {folder}: {reason}") from error
         if not isinstance(pretrained, TokenizersBackend):
             raise StartupError(f"The tokenizer in {folder} has no tokenizer.json. Name another with --tokenizer.")
+        if template is not None:
+            pretrained.chat_template = template.removeprefix("\N{BYTE ORDER MARK}")
+            if not pretrained.chat_template.strip():
+                raise StartupError("The chat template given with --chat-template is empty.")
         try:
             # This compiles the template, which the first request would otherwise wait for.
             pretrained.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
         except TemplateSyntaxError as error:
-            raise StartupError(f"The chat template in {folder} is broken at line {error.lineno}: {error}") from error
+            origin = f"in {folder}" if template is None else "given with --chat-template"
+            raise StartupError(f"The chat template {origin} is broken at line {error.lineno}: {error}") from error
         except Exception:
             pass  # there may be no template, or one that refuses this message
         return cls(pretrained)
