@@ -41,7 +41,11 @@ class Tokenizer:
         # Some decoders drop the space at the start of a text, so what continues one is decoded after a letter.
         self.letter = self.encode("a", add_special_tokens=False)
         self._letter_length = len(self.decode(self.letter))
-        self._template_options = frozenset(inspect.signature(pretrained.apply_chat_template).parameters)
+        self.has_template = bool(pretrained.chat_template)
+        # These would reach transformers instead of the template, and one of them replaces the template. A special
+        # token is repeated for every message, so a long one would multiply the prompt's length.
+        options = inspect.signature(pretrained.apply_chat_template).parameters
+        self.reserved_variables = frozenset({*options, *pretrained.special_tokens_map} - {"documents"})
 
     @classmethod
     def load(cls, folder: Path, template: str | None = None) -> Self:
@@ -94,15 +98,16 @@ class Tokenizer:
 
     def render(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
         """The prompt that asks for the assistant's next message."""
-        if not self._pretrained.chat_template:
-            raise ApiError("This model's tokenizer has no chat template. Use /v1/completions.", "messages")
-        # These would reach transformers instead of the template, and one of them replaces the template.
-        if options := sorted(self._template_options.intersection(variables)):
+        if options := sorted(self.reserved_variables.intersection(variables)):
             raise ApiError(f"`chat_template_kwargs` may not set `{options[0]}`.", "chat_template_kwargs")
+        return self.apply_template(messages, {"add_generation_prompt": True} | variables)
+
+    def apply_template(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        """`variables` includes `tools` and `add_generation_prompt`."""
+        if not self.has_template:
+            raise ApiError("This model's tokenizer has no chat template. Use /v1/completions.", "messages")
         try:
-            prompt = self._pretrained.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **variables
-            )
+            prompt = self._pretrained.apply_chat_template(messages, tokenize=False, **variables)
         except Exception as error:  # a template is a program, and can raise anything
             raise ApiError(f"The chat template refused the request: {error!s:.500}", "messages") from None
         return str(prompt)
