@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from pronk_engine.children import Children
 from pronk_engine.config import EngineConfig
-from pronk_engine.errors import EngineError
-from pronk_engine.messages import Abort, Report, Submit
+from pronk_engine.errors import EngineError, InvalidRequest
+from pronk_engine.grammar import Grammars
+from pronk_engine.messages import Abort, Report, Submit, UseTokenizer
 from pronk_engine.request import Completion, Output, SamplingParams
 from pronk_engine.stats import Stats
 from pronk_engine.step import Capacity
@@ -32,6 +33,7 @@ class Engine:
         check_config(config)
         self._children = Children(config, progress)
         self._stats = Stats()
+        self._grammars: Grammars | None = None
         self._ids = itertools.count()
         self._open: dict[int, Callable[[Output], None]] = {}
         self._ended: str | None = None  # why no more requests are taken
@@ -62,13 +64,25 @@ class Engine:
         """Why the engine stopped by itself. None while it runs, and after a plain `close`."""
         return None if self._ended == _CLOSED else self._ended
 
+    def use_tokenizer(self, text: str, eos_token_ids: Sequence[int] = ()) -> frozenset[int]:
+        """Lets requests have grammars. `text` is that of a tokenizer.json; ValueError if llguidance cannot use it.
+
+        `eos_token_ids` may end a reply, beside the model's own. Returns the tokens that a grammar must name by id.
+        """
+        ends = (*self.capacity.eos_token_ids, *eos_token_ids)
+        self._outbox.put([UseTokenizer(text, ends)])
+        self._grammars = Grammars(text, self.capacity.vocab_size, ends)
+        return self._grammars.special
+
     def check(self, prompt: Sequence[int], sampling: SamplingParams) -> Sequence[int]:
-        """Raises what `submit` would: InvalidRequest or EngineError.
+        """Raises what `submit` would, InvalidRequest or EngineError, and also compiles any grammar, which takes time.
 
         Returns a packed copy of the prompt, which `submit` takes without a Python object for each token.
         """
-        packed, _ = checked_request(prompt, sampling, self.capacity)
+        packed, _ = self._checked(prompt, sampling)
         self._check_running()
+        if self._grammars and sampling.grammar is not None:
+            self._grammars.start(sampling.grammar)
         return packed
 
     def submit(self, prompt: Sequence[int], sampling: SamplingParams, deliver: Callable[[Output], None]) -> int:
@@ -76,9 +90,9 @@ class Engine:
 
         `deliver` gets each output, up to one with a `finish_reason` or an `error`. It runs on the one thread
         that serves all requests, perhaps before `submit` returns, and should not block. If it raises, its
-        request is aborted.
+        request is aborted. A grammar that does not compile gives an output with an `error`.
         """
-        return self._enqueue([checked_request(prompt, sampling, self.capacity)], deliver)[0]
+        return self._enqueue([self._checked(prompt, sampling)], deliver)[0]
 
     def abort(self, request_id: int) -> None:
         """Ends a request, if it is still open, and frees its pages and slot. No output follows the return."""
@@ -94,7 +108,7 @@ class Engine:
         samplings = [sampling] * len(prompts) if isinstance(sampling, SamplingParams) else sampling
         if len(samplings) != len(prompts):
             raise ValueError(f"Got {len(prompts)} prompts but {len(samplings)} sets of sampling parameters.")
-        requests = [checked_request(*request, self.capacity) for request in zip(prompts, samplings, strict=True)]
+        requests = [self._checked(*request) for request in zip(prompts, samplings, strict=True)]
         inbox: SimpleQueue[Output] = SimpleQueue()
         outputs: dict[int, list[Output]] = {request_id: [] for request_id in self._enqueue(requests, inbox.put)}
         unfinished = set(outputs)
@@ -102,7 +116,7 @@ class Engine:
             while unfinished:
                 output = inbox.get()
                 if output.error is not None:
-                    raise EngineError(output.error)
+                    raise InvalidRequest(output.error, output.param) if output.param else EngineError(output.error)
                 outputs[output.request_id].append(output)
                 if output.finish_reason is not None:
                     unfinished.remove(output.request_id)
@@ -116,6 +130,12 @@ class Engine:
         self._end(_CLOSED)
         if threading.current_thread() is not self._reader:
             self._reader.join()
+
+    def _checked(self, prompt: Sequence[int], sampling: SamplingParams) -> "tuple[array[int], SamplingParams]":
+        packed, sampling = checked_request(prompt, sampling, self.capacity)
+        if sampling.grammar is not None and self._grammars is None:
+            raise InvalidRequest("A grammar needs a tokenizer: call `use_tokenizer` first.", "grammar")
+        return packed, sampling
 
     def _check_running(self) -> None:
         if self._ended is not None:

@@ -34,6 +34,11 @@ class Abort(_Message, frozen=True):
     request_id: int
 
 
+class UseTokenizer(_Message, frozen=True):
+    text: str  # of a tokenizer.json
+    eos_token_ids: tuple[int, ...]
+
+
 class Progress(_Message, frozen=True):
     stage: str
     done: int
@@ -54,5 +59,5 @@ class Failed(_Message, frozen=True):
     traceback: str | None  # None for a StartupError, whose message is complete
 
 
-Command = Submit | Abort
+Command = Submit | Abort | UseTokenizer
 Event = Progress | Ready | Report | Failed

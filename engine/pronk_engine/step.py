@@ -54,6 +54,10 @@ class Step(Struct, frozen=True, array_like=True):
 
     admissions: list[Admission]
     chunks: list[Chunk]
+    masked: bool = False  # its `Masks` follow, once the step before it has given its tokens
+
+
+Masks = dict[int, bytes]  # by index of chunk: a bit for each token that it may draw, lowest first
 
 
 class StepResult(Struct, frozen=True, array_like=True):

@@ -73,7 +73,8 @@ def pack(spans: Sequence[Span], page_table: NDArray[np.int32], page_size: int, s
         if tiles := span.tiles:
             tile_seqs[tile : tile + len(tiles)], tile_positions[tile : tile + len(tiles)] = seq, tiles
             tile += len(tiles)
-    for array, values in zip(by_seq, (firsts + counts, slots, snapshot_at, snapshot_slots, first_tiles), strict=True):
+    columns = firsts + counts, slots, snapshot_at, snapshot_slots, np.array(first_tiles, np.int32)
+    for array, values in zip(by_seq, columns, strict=True):
         array[: len(spans)] = values
     return packed
 

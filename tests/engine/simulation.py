@@ -21,6 +21,21 @@ def draw(context: int, position: int, sampling: SamplingParams, stops, history: 
     return token
 
 
+class Shift:
+    """Stands in for a compiled grammar. Its mask is a number that depends on the whole reply, and shifts the draw."""
+
+    ends = ()
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self.seconds, self.reply = seconds, []
+
+    def advance(self, token: int) -> None:
+        self.reply.append(token)
+
+    def mask(self) -> int:
+        return hash(tuple(self.reply))
+
+
 def score(context: int, token: int) -> Logprobs:
     return Logprobs(-float(hash((context, token)) % 10**9), [])
 
@@ -37,6 +52,8 @@ def run_alone(prompt: list[int], sampling: SamplingParams, capacity: Capacity):
             scores.append(score(rows[-1], tokens[position + 1]))
             continue
         tokens.append(draw(rows[-1], position, sampling, stops, tokens, len(tokens) - len(prompt)))
+        if sampling.grammar:
+            tokens[-1] = (tokens[-1] + hash(tuple(tokens[len(prompt) : -1]))) % VOCABULARY
         logprobs.append(score(rows[-1], tokens[-1]))
         if tokens[-1] in stops:
             return tokens[len(prompt) :], logprobs, scores, "stop"
@@ -62,7 +79,7 @@ class Device:
         self.last_samples: dict[int, int] = {}
         self.slots: dict[int, Slot] = {}
 
-    def run(self, step: Step) -> StepResult:
+    def run(self, step: Step, masks: dict[int, int]) -> StepResult:
         for admission in step.admissions:
             assert 1 <= admission.slot <= self.capacity.max_num_seqs
             self.slots[admission.slot] = Slot(admission, list(admission.history))
@@ -73,7 +90,7 @@ class Device:
         result = StepResult({}, {}, {}, LINK_SECONDS)
         # A step's chunks run side by side, so none may count on an earlier one.
         for index, chunk in reversed(list(enumerate(step.chunks))):
-            self.compute(index, chunk, result)
+            self.compute(index, chunk, result, masks.get(index, 0))
         return result
 
     def check(self, step: Step) -> None:
@@ -93,7 +110,7 @@ class Device:
                 assert capacity.stateful and 0 < chunk.snapshot_slot - capacity.max_num_seqs <= capacity.snapshots
                 assert chunk.start < chunk.snapshot_at <= end and chunk.snapshot_at % size == 0
 
-    def compute(self, index: int, chunk: Chunk, result: StepResult) -> None:
+    def compute(self, index: int, chunk: Chunk, result: StepResult, shift: int) -> None:
         slot, size = self.slots[chunk.slot], self.capacity.page_size
         sampling = slot.admission.sampling
         slot.length = chunk.start + chunk.count
@@ -111,6 +128,7 @@ class Device:
         if chunk.sample:
             replied = slot.length - slot.admission.prompt_length
             token = draw(context, position, sampling, sampling.stop_token_ids, slot.history, replied)
+            token = (token + shift) % VOCABULARY
             result.tokens[index] = self.last_samples[chunk.slot] = -1 if slot.poisoned else token
             slot.history.append(token)
             if sampling.logprobs is not None:
@@ -167,17 +185,18 @@ class Simulation:
         self.device = Device(self.capacity)
         self.steps: list[Step] = []
         self.in_flight: deque[Step] = deque()
+        self.masks: deque[dict[int, int]] = deque()
         self.runs: list[Run] = []
 
     @property
     def pages_in_use(self) -> int:
         return self.scheduler.stats.pages_in_use
 
-    def add(self, prompt, **sampling) -> Run:
+    def add(self, prompt, mask_seconds=0.0, **sampling) -> Run:
         defaults = {"max_tokens": 1, "ignore_eos": True, "seed": 0, "logprobs": 0}
         run = Run(len(self.runs), list(prompt), SamplingParams(**defaults | sampling))
         self.runs.append(run)
-        self.scheduler.add(run.id, run.prompt, run.sampling)
+        self.scheduler.add(run.id, run.prompt, run.sampling, run.sampling.grammar and Shift(mask_seconds))
         return run
 
     def abort(self, run: Run) -> None:
@@ -189,18 +208,26 @@ class Simulation:
         while (step := self.scheduler.plan()) is not None:
             self.steps.append(step)
             self.in_flight.append(step)
+            self.collect_masks()
         assert len(self.in_flight) <= self.capacity.steps_in_flight
         assert self.in_flight or all(run.ended for run in self.runs), "the scheduler has stalled"
 
     def complete(self) -> None:
         self.now += 1
-        for output in self.scheduler.complete(self.device.run(self.in_flight.popleft())):
+        step = self.in_flight.popleft()
+        outputs = self.scheduler.complete(self.device.run(step, self.masks.popleft() if step.masked else {}))
+        self.collect_masks()
+        for output in outputs:
             run = self.runs[output.request_id]
             assert not run.ended
             run.outputs.append(output)
             run.ended = output.finish_reason is not None or output.error is not None
             if run.ended:
                 self.compare(run)
+
+    def collect_masks(self) -> None:
+        if (masks := self.scheduler.masks()[0]) is not None:
+            self.masks.append(masks)
 
     def advance(self, steps: int) -> None:
         for _ in range(steps):

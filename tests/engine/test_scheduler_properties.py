@@ -40,6 +40,8 @@ def add_random_request(rng: random.Random, sim: Simulation) -> None:
         ignore_eos=rng.random() < 0.5,
         stop_token_ids=tuple(rng.sample(range(VOCABULARY), rng.choice([0, 10]))),
         presence_penalty=rng.choice([0.0, 1.0]),
+        grammar=rng.choice([None, None, "shift"]),
+        mask_seconds=rng.choice([0.0, 0.1, 1.0]),
         prompt_logprobs=rng.choice([None, None, None, 0]),
     )
 

@@ -19,7 +19,7 @@ from pronk_kernels.pages import list_pages
 LAST_SAMPLE = -1  # stands for a token that only the device knows yet
 
 
-def upload(values: Sequence[object], device: torch.device) -> Tensor:
+def upload(values: Sequence[object] | NDArray[np.int32], device: torch.device) -> Tensor:
     """Integers as int32 on the device, without waiting for it."""
     return _staged(np.asarray(values, np.int32), device).to(device, non_blocking=True)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.request import Logprobs, SamplingParams
 from pronk_engine.runner.forward import upload
 from pronk_engine.runner.sampler import Sampler
-from pronk_engine.step import Admission, Chunk, StepResult
+from pronk_engine.step import Admission, Chunk, Masks, StepResult
 from pronk_kernels.logprobs import logprobs
 
 SCORED_ROWS = 256  # prompt tokens whose logits are held at once
@@ -28,7 +29,7 @@ class Head:
         self.sampler.admit(admission)
         self.sampling[admission.slot] = admission.sampling
 
-    def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Callable[[], StepResult]:
+    def __call__(self, hidden: Tensor, chunks: Sequence[Chunk], masks: Masks | None = None) -> Callable[[], StepResult]:
         """Queues the work and its copies to the host. The returned function waits for them."""
         ends = list(accumulate(chunk.count for chunk in chunks))
         drawn = [index for index, chunk in enumerate(chunks) if chunk.sample]
@@ -38,8 +39,12 @@ class Head:
             columns = [(ends[i] - 1, chunks[i].slot, chunks[i].start + chunks[i].count) for i in drawn]
             rows, slots, positions = upload(list(zip(*columns, strict=True)), self.device)
             logits = self.vocabulary.logits(hidden.index_select(0, rows))
-            tokens = self.sampler.sample(logits, slots, positions)
-            if any(top is not None for top in tops):
+            allowed, reports = logits, any(top is not None for top in tops)
+            if masks:
+                allowed = logits.clone() if reports else logits  # log-probabilities are the model's own
+                _forbid(allowed, {row: masks[index] for row, index in enumerate(drawn) if index in masks})
+            tokens = self.sampler.sample(allowed, slots, positions)
+            if reports:
                 reported = _report(logits, tokens, max(top or 0 for top in tops))
             tokens = tokens.to("cpu", non_blocking=True)
         scores = {
@@ -69,6 +74,14 @@ class Head:
         targets, top = upload(chunk.scored, self.device), self.sampling[chunk.slot].prompt_logprobs or 0
         parts = zip(hidden[: len(targets)].split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True)
         return [_report(self.vocabulary.logits(rows), tokens, top) for rows, tokens in parts]
+
+
+def _forbid(logits: Tensor, masks: dict[int, bytes]) -> None:
+    """In each row that has a mask, sets to -inf the logits whose bits are clear."""
+    rows = upload(list(masks), logits.device).long()
+    words = upload(np.frombuffer(bytearray().join(masks.values()), np.int32), logits.device).view(len(masks), -1, 1)
+    bits = (words >> torch.arange(32, dtype=torch.int32, device=logits.device) & 1).flatten(1)
+    logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(bits[:, : logits.shape[1]] == 0, -torch.inf))
 
 
 def _report(logits: Tensor, tokens: Tensor, top: int) -> Callable[[], list[Logprobs]]:

@@ -8,7 +8,7 @@ from queue import Queue
 from pronk_engine.channel import Channel, stay_awake
 from pronk_engine.child import reporting_failure, run_child
 from pronk_engine.messages import Progress, Ready, StartRank
-from pronk_engine.step import Step, StepResult
+from pronk_engine.step import Masks, Step, StepResult
 
 
 def main(parent: Channel, peers: list[Channel]) -> None:
@@ -42,7 +42,7 @@ def main(parent: Channel, peers: list[Channel]) -> None:
     while True:
         if runner.capacity.steps_in_flight > 1:
             stay_awake(selector, lambda: launched.unfinished_tasks)
-        launched.put(runner.launch(scheduler.receive(Step)))
+        launched.put(runner.launch(scheduler.receive(Step), lambda: scheduler.receive(Masks)))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from pronk_engine.runner.device import GIB, claim_device
 from pronk_engine.runner.forward import Forward
 from pronk_engine.runner.head import SCORED_ROWS, Head
 from pronk_engine.runner.loading import Progress, load_model
-from pronk_engine.step import Admission, Chunk, Step, StepResult
+from pronk_engine.step import Admission, Chunk, Masks, Step, StepResult
 
 DRIVER_BYTES = GIB  # outside torch's allocator: compiled kernels, instantiated graphs and NCCL's buffers
 
@@ -24,7 +24,7 @@ class Runner:
     def __init__(self, config: EngineConfig, rank: int, rendezvous: str, progress: Progress) -> None:
         """Returns once the model is loaded, every kernel is compiled and every graph is captured."""
         progress("Checking the model", 0, 0)
-        release = Release.find(config.model)
+        release = Release.find(config.model, config.revision, config.download_dir)
         device = claim_device(config, rank)
         wanted = wanted_capacity(config, release, device)
         self.model, self.cache, self.group, weight_bytes = load_model(
@@ -46,8 +46,11 @@ class Runner:
             self._rehearse(Bucket(largest_shape(capacity)))
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Callable[[], StepResult]:
-        """Queues a step on the device. The returned function waits for its result, and may run in another thread."""
+    def launch(self, step: Step, masks: Callable[[], Masks] = dict) -> Callable[[], StepResult]:
+        """Queues a step on the device. The returned function waits for its result, and may run in another thread.
+
+        A `masked` step waits for its `masks` once the forward pass is under way.
+        """
         self.group.modelled_seconds = 0.0
         for admission in step.admissions:
             self.cache.restore(admission.slot, admission.snapshot)
@@ -55,7 +58,7 @@ class Runner:
         hidden = self.forward(step.chunks)
         for admission in step.admissions:  # only now, when the device has work to hide these copies behind
             self.head.admit(admission)
-        return self.head(hidden, step.chunks)
+        return self.head(hidden, step.chunks, masks() if step.masked else None)
 
     def _compile(self, progress: Progress) -> int:
         """Runs every kind of batch once. Returns the bytes that the rank needs for all but its cache."""

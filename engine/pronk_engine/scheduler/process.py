@@ -2,55 +2,92 @@
 
 import selectors
 from array import array
+from contextlib import suppress
+
+from msgspec.structs import replace
 
 from pronk_engine.channel import Channel, stay_awake
 from pronk_engine.child import run_child
-from pronk_engine.messages import Command, Report, StartScheduler, Submit
+from pronk_engine.errors import InvalidRequest
+from pronk_engine.grammar import Grammars
+from pronk_engine.messages import Abort, Command, Report, StartScheduler, UseTokenizer
 from pronk_engine.request import Output
+from pronk_engine.scheduler.compiler import Compiler
 from pronk_engine.scheduler.scheduler import Scheduler
-from pronk_engine.step import StepResult
+from pronk_engine.step import Masks, Step, StepResult
 
 
-def main(caller: Channel, ranks: list[Channel]) -> None:
-    start: StartScheduler = caller.receive(StartScheduler)
-    scheduler = Scheduler(start.capacity, prefix_caching=start.prefix_caching)
-    reported = scheduler.stats
-    selector = selectors.PollSelector()
-    for channel in (caller, ranks[0]):
-        selector.register(channel, selectors.EVENT_READ)
+class Loop:
+    """No send here can deadlock: the ranks and the caller each read on a thread that never waits to write."""
 
-    # No send here can deadlock: the ranks and the caller each read on a thread that never waits to write.
-    def report(outputs: list[Output]) -> None:
-        nonlocal reported
-        stats = scheduler.stats
-        if outputs or stats != reported:
-            caller.send(Report(outputs, stats))
-            reported = stats
+    def __init__(self, caller: Channel, ranks: list[Channel]) -> None:
+        start: StartScheduler = caller.receive(StartScheduler)
+        self.caller, self.ranks, self.capacity = caller, ranks, start.capacity
+        self.scheduler = Scheduler(start.capacity, prefix_caching=start.prefix_caching, seed=start.seed)
+        self.compiler = Compiler()
+        self.reported = self.scheduler.stats
 
-    while True:
-        if start.capacity.steps_in_flight > 1:  # otherwise the model needs every core
-            stay_awake(selector)
-        # Read what has piled up, so that it can join one step, but no more than a step could admit.
-        for count in range(start.capacity.max_num_seqs):
-            if not (ready := selector.select(0 if count else None)):
-                break
-            if any(key.fileobj is not caller for key, _ in ready):
-                report(scheduler.complete(ranks[0].receive(StepResult)))
+    def run(self) -> None:
+        selector = selectors.PollSelector()
+        # Of those that are ready, the lowest number goes first.
+        selector.register(self.ranks[0], selectors.EVENT_READ, (0, self._complete))
+        selector.register(self.compiler, selectors.EVENT_READ, (1, self._add_compiled))
+        selector.register(self.caller, selectors.EVENT_READ, (2, self._obey))
+        while True:
+            if self.capacity.steps_in_flight > 1:  # otherwise the model needs every core
+                stay_awake(selector)
+            # Read what has piled up, so that it can join one step, but no more than a step could admit.
+            for count in range(self.capacity.max_num_seqs):
+                if not (ready := selector.select(0 if count else None)):
+                    break
+                min(key.data for key, _ in ready)[1]()
+            while (step := self.scheduler.plan()) is not None:
+                self._broadcast(step)
+                self._send_masks()
+            self._report([])
+
+    def _complete(self) -> None:
+        self._report(self.scheduler.complete(self.ranks[0].receive(StepResult)))
+        self._send_masks()
+
+    def _obey(self) -> None:
+        for command in self.caller.receive(list[Command]):
+            if isinstance(command, UseTokenizer):
+                with suppress(ValueError):  # the caller meets the same one, and sends no grammar
+                    self.compiler.grammars = Grammars(command.text, self.capacity.vocab_size, command.eos_token_ids)
+            elif isinstance(command, Abort):
+                self.compiler.abort(command.request_id)
+                self.scheduler.abort(command.request_id)
+            elif command.sampling.grammar is None:
+                self.scheduler.add(command.request_id, array("I", command.prompt), command.sampling)
             else:
-                _obey(scheduler, caller.receive(list[Command]))
-        while (step := scheduler.plan()) is not None:
-            for rank in ranks:
-                rank.send(step)
-        report([])
+                self.compiler.add(command)
 
+    def _add_compiled(self) -> None:
+        for submit, compiled in self.compiler.take():
+            try:
+                self.scheduler.add(submit.request_id, array("I", submit.prompt), submit.sampling, compiled.result())
+            except InvalidRequest as error:
+                self._report([Output(submit.request_id, None, error=str(error), param=error.param)])
 
-def _obey(scheduler: Scheduler, commands: list[Command]) -> None:
-    for command in commands:
-        if isinstance(command, Submit):
-            scheduler.add(command.request_id, array("I", command.prompt), command.sampling)
-        else:
-            scheduler.abort(command.request_id)
+    def _send_masks(self) -> None:
+        masks, failures = self.scheduler.masks()
+        if masks is not None:
+            self._broadcast(masks)
+            self._report(failures)
+
+    def _broadcast(self, message: Step | Masks) -> None:
+        for rank in self.ranks:
+            rank.send(message)
+
+    def _report(self, outputs: list[Output]) -> None:
+        stats = self.scheduler.stats
+        if compiling := len(self.compiler):
+            stats = replace(stats, waiting=stats.waiting + compiling)
+        if outputs or stats != self.reported:
+            self.caller.send(Report(outputs, stats))
+            self.reported = stats
 
 
 if __name__ == "__main__":
-    run_child(main)
+    run_child(lambda caller, ranks: Loop(caller, ranks).run())

@@ -10,11 +10,18 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from pronk_engine.errors import InvalidRequest
+from pronk_engine.grammar import Constraint
 from pronk_engine.request import FinishReason, Logprobs, Output, Prefill, SamplingParams
 from pronk_engine.scheduler.cache import Cache
 from pronk_engine.scheduler.state import Request
 from pronk_engine.stats import Stats
-from pronk_engine.step import Admission, Capacity, Chunk, Step, StepResult
+from pronk_engine.step import Admission, Capacity, Chunk, Masks, Step, StepResult
+
+# A mask is made during a forward pass, which hides this much of it. The rest holds up the whole batch, so its request
+# then sits out for REST times as long.
+HIDDEN_SECONDS = 0.003
+REST = 25
 
 
 @dataclass(slots=True)
@@ -24,18 +31,28 @@ class _Plan:
     planned_at: float
     budget: int  # tokens that may still be added
     step: Step = field(default_factory=lambda: Step([], []))
+    unmasked: list[int] = field(default_factory=list)  # the chunks that still need masks
     requests: list[Request] = field(default_factory=list)  # one for each chunk
 
 
 class Scheduler:
-    """Continuous batching. Run the steps from `plan` in order, and pass each result to `complete`."""
+    """Continuous batching. Run the steps from `plan` in order, and pass each result to `complete`.
+
+    Call `masks` after each of those two.
+    """
 
     def __init__(
-        self, capacity: Capacity, *, prefix_caching: bool = True, clock: Callable[[], float] = time.monotonic
+        self,
+        capacity: Capacity,
+        *,
+        prefix_caching: bool = True,
+        seed: int | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.capacity = capacity
         self.cache = Cache(capacity, prefix_caching)
         self._clock = clock
+        self._seeds = random.Random(seed)
         # Both are in order of arrival, and every running request is older than every waiting one.
         self._running: OrderedDict[int, Request] = OrderedDict()
         self._waiting: OrderedDict[int, Request] = OrderedDict()
@@ -56,20 +73,23 @@ class Scheduler:
             prefix_hits=self._prefix_hits,
         )
 
-    def add(self, request_id: int, prompt: Sequence[int], sampling: SamplingParams) -> None:
-        """Queues a request, which must be valid for this capacity."""
+    def add(
+        self, request_id: int, prompt: Sequence[int], sampling: SamplingParams, constraint: Constraint | None = None
+    ) -> None:
+        """Queues a request, which must be valid for this capacity. `constraint` is its grammar, compiled."""
         stop_tokens = frozenset(sampling.stop_token_ids).union(
-            () if sampling.ignore_eos else self.capacity.eos_token_ids
+            () if sampling.ignore_eos else self.capacity.eos_token_ids, constraint.ends if constraint else ()
         )
-        seed = random.getrandbits(63) if sampling.seed is None else sampling.seed
+        seed = self._seeds.getrandbits(63) if sampling.seed is None else sampling.seed
         context = self.capacity.max_model_len
         self._waiting[request_id] = Request(
             id=request_id,
-            sampling=replace(sampling, seed=seed, stop_token_ids=tuple(sorted(stop_tokens))),
+            sampling=replace(sampling, seed=seed, stop_token_ids=tuple(sorted(stop_tokens)), grammar=None),
             stop_tokens=stop_tokens,
             tokens=array("I", prompt),
             prompt_length=len(prompt),
             max_length=context if sampling.max_tokens is None else min(context, len(prompt) + sampling.max_tokens),
+            constraint=constraint,
         )
 
     def abort(self, request_id: int) -> None:
@@ -81,7 +101,7 @@ class Scheduler:
         """The next step, or None until a request arrives or ends, or a result comes back.
 
         A request is admitted only with budget that all running ones have left over. So those with work to do
-        never outnumber the budget: each step serves every decode, and the oldest prefill.
+        never outnumber the budget: each step serves every decode that is not resting, and the oldest prefill.
         """
         if len(self._in_flight) >= self.capacity.steps_in_flight:
             return None
@@ -93,12 +113,34 @@ class Scheduler:
                 self._add_chunk(plan, request)
         self._plan_admissions(plan)
         if not plan.requests:
-            return None
+            resting = [request for request in self._running.values() if request.rests_until > plan.planned_at]
+            if self._in_flight or not resting:
+                return None
+            for request in resting:  # there is nobody for them to hold up
+                request.rests_until = -math.inf
+            return self.plan()
         self.cache.publish_step(plan.requests)
         if len(plan.requests) > decodes:
             self._blocked = None  # it may be able to share the pages just published
         self._in_flight.append(plan)
-        return plan.step
+        return replace(plan.step, masked=True) if plan.unmasked else plan.step
+
+    def masks(self) -> tuple[Masks | None, list[Output]]:
+        """Those of the oldest step in flight, if it still waits for them; and the requests that failed over them."""
+        if not (self._in_flight and (plan := self._in_flight[0]).unmasked):
+            return None, []
+        masks, failures = {}, []
+        for index in plan.unmasked:
+            if (request := plan.requests[index]).constraint and not request.ended:
+                try:
+                    masks[index] = request.constraint.mask()
+                except InvalidRequest as error:
+                    self._end(request)
+                    failures.append(Output(request.id, None, error=str(error), param=error.param))
+                if (delay := request.constraint.seconds - HIDDEN_SECONDS) > 0:
+                    request.rests_until = self._clock() + REST * delay
+        plan.unmasked.clear()
+        return masks, failures
 
     def complete(self, result: StepResult) -> list[Output]:
         """Takes the result of the oldest step in flight."""
@@ -127,6 +169,9 @@ class Scheduler:
     def _plan_decodes(self, plan: _Plan) -> None:
         for request in list(self._running.values()):
             if not (request.slot and request.decoding):
+                continue
+            if request.rests_until > plan.planned_at:
+                plan.budget -= 1  # which no newcomer may take
                 continue
             if request.planned == len(request.pages) * self.capacity.page_size:
                 while request.slot and not self.cache.pages.free:
@@ -180,6 +225,8 @@ class Scheduler:
                 snapshot_slot=snapshot_slot,
             )
         )
+        if request.constraint and plan.step.chunks[-1].sample:
+            plan.unmasked.append(len(plan.requests))
         plan.requests.append(request)
         plan.budget -= end - start
         request.planned, request.pages_sent = end, pages
@@ -198,6 +245,8 @@ class Scheduler:
             reason = "length"
         if reason is not None:
             self._end(request)
+        elif request.constraint and token is not None:
+            request.constraint.advance(token)
         return Output(request.id, token, logprobs, reason, prefill)
 
     def _prefill(self, request: Request) -> Prefill:

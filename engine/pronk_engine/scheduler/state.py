@@ -1,8 +1,10 @@
 """All that the scheduler knows of one request."""
 
+import math
 from array import array
 from dataclasses import dataclass, field
 
+from pronk_engine.grammar import Constraint
 from pronk_engine.request import Logprobs, SamplingParams
 
 
@@ -14,6 +16,8 @@ class Request:
     tokens: "array[int]"  # the prompt, then the reply as far as results have come back
     prompt_length: int
     max_length: int  # of prompt and reply together
+    constraint: Constraint | None = None  # has followed `tokens`
+    rests_until: float = -math.inf  # after a slow mask
     digests: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
     scores: list[Logprobs] = field(default_factory=list)  # for prompt tokens 1 onwards
     chunks_in_flight: int = 0
