@@ -28,3 +28,6 @@ class EngineConfig(Struct, frozen=True):
     enforce_eager: bool = False
     kv_cache_dtype: CacheDType = "auto"
     seed: int | None = None  # requests without a seed draw theirs from this one
+    revision: str | None = None  # of a hub id: a branch, a tag or a commit
+    download_dir: str | None = None  # stands in for the hub client's cache folder
+    block_size: int | None = None  # tokens in a page; the device decides that, so any other value is refused

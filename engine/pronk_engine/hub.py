@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from pronk_engine.errors import StartupError
 from pronk_engine.presets import PRESETS, is_preset
+
+_Progress = Callable[[str, int, int], None]
 
 _METADATA = [
     "config.json",
@@ -27,31 +29,45 @@ _WEIGHTS = ["*.safetensors", "*.safetensors.index.json"]
 _DUPLICATES = ["*/*", "consolidated*"]
 
 
-def fetch_metadata(model: str) -> Path | None:
+def fetch_metadata(model: str, revision: str | None = None, download_dir: str | None = None) -> Path | None:
     """The folder with the model's config, tokenizer and chat template, or None for a preset."""
     if is_preset(model):
         return None
-    return _fetch(model, _METADATA, lambda stage, done, total: None)
+    return _fetch(model, revision, download_dir, _METADATA, lambda stage, done, total: None)
 
 
-def fetch_weights(model: str, progress: Callable[[str, int, int], None]) -> Path:
+def fetch_weights(
+    model: str, progress: _Progress, revision: str | None = None, download_dir: str | None = None
+) -> Path:
     """The same folder, with the safetensors files too. A download reports (stage, MiB done, MiB in all)."""
-    folder = _fetch(model, _METADATA + _WEIGHTS, progress)
+    folder = _fetch(model, revision, download_dir, _METADATA + _WEIGHTS, progress)
     if not any(folder.glob("*.safetensors")):
         raise StartupError(f"{model} has no *.safetensors files, and Pronk reads no other weight format.")
     return folder
 
 
-def _fetch(model: str, patterns: list[str], progress: Callable[[str, int, int], None]) -> Path:
+def _fetch(
+    model: str, revision: str | None, download_dir: str | None, patterns: list[str], progress: _Progress
+) -> Path:
     if model.startswith(("/", ".", "~")) or Path(model).exists():
         folder = Path(model).expanduser()
         if not folder.is_dir():
             raise StartupError(f"There is no folder {model}.")
         return folder
+    cache = None if download_dir is None else _cache_folder(download_dir)
     try:
         return Path(
-            snapshot_download(model, allow_patterns=patterns, ignore_patterns=_DUPLICATES, tqdm_class=_bar(progress))
+            snapshot_download(
+                model,
+                revision=revision,
+                cache_dir=cache,
+                allow_patterns=patterns,
+                ignore_patterns=_DUPLICATES,
+                tqdm_class=_bar(progress),
+            )
         )
+    except RevisionNotFoundError as error:
+        raise StartupError(f"--revision {revision!r} is no branch, tag or commit of {model}.") from error
     except HFValidationError as error:
         raise StartupError(f"{model!r} is not a folder, a hub id or a preset ({', '.join(PRESETS)}).") from error
     except GatedRepoError as error:
@@ -67,7 +83,16 @@ def _fetch(model: str, patterns: list[str], progress: Callable[[str, int, int], 
         raise StartupError(f"{model} is not a folder, is not cached, and could not be downloaded: {reason}") from error
 
 
-def _bar(progress: Callable[[str, int, int], None]) -> type[tqdm]:
+def _cache_folder(download_dir: str) -> Path:
+    folder = Path(download_dir).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartupError(f"--download-dir {download_dir} cannot be made a folder: {error.strerror}.") from error
+    return folder
+
+
+def _bar(progress: _Progress) -> type[tqdm]:
     """A progress bar class, the hub client's only hook, that draws nothing and reports the bytes written."""
 
     class Bar(tqdm):

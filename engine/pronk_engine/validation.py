@@ -18,7 +18,14 @@ _INT64_MAX = 2**63 - 1
 # Logits are scaled in float32. These bounds on the scales keep them finite.
 _MIN_SCALE, _MAX_SCALE = 1e-5, 1e5
 
-_OPTIONAL_LIMITS = ("simulate_tp", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override")
+_OPTIONAL_LIMITS = (
+    "simulate_tp",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "num_gpu_blocks_override",
+    "block_size",
+)
 
 
 def check_config(config: EngineConfig) -> None:
@@ -39,6 +46,11 @@ def check_config(config: EngineConfig) -> None:
         require(field, type(value) is int and 0 < value < 2**31, "a positive integer below 2**31")
     for field in ("enable_prefix_caching", "enforce_eager"):
         require(field, type(getattr(config, field)) is bool, "True or False")
+    for field in ("revision", "download_dir"):
+        value = getattr(config, field)
+        require(field, value is None or (type(value) is str and value != ""), "a string with something in it")
+    seed = config.seed
+    require("seed", seed is None or (type(seed) is int and 0 <= seed <= _INT64_MAX), "an integer from 0 to 2**63 - 1")
     share = config.gpu_memory_utilization
     require("gpu_memory_utilization", type(share) in (int, float) and 0 < share <= 1, "above 0 and at most 1")
     if is_preset(config.model):

@@ -14,7 +14,7 @@ from pronk_engine import Engine, EngineConfig, StartupError
 from pronk_engine.hub import fetch_metadata, fetch_weights
 from pronk_engine.presets import PRESETS
 
-COMMIT = "c" * 40
+COMMIT, TAGGED = "c" * 40, "d" * 40  # of the main branch, and of the tag v1
 METADATA = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
 WEIGHTS = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json"}
 OTHERS = {"consolidated.safetensors", "original/model.safetensors", "onnx/config.json", "pytorch_model.bin"}
@@ -32,18 +32,21 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path = urlsplit(self.path).path
         files = sorted(METADATA | WEIGHTS | OTHERS)
-        if "/acme/unknown" in path:
+        commit = TAGGED if path.endswith("/v1") or TAGGED in path else COMMIT
+        if path.endswith("/v2"):
+            self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif "/acme/unknown" in path:
             self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif "/acme/gated/resolve/" in path:
             self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
         elif "/resolve/" in path:
-            name = path.partition(f"{COMMIT}/")[2]
-            self.reply(200, contents(name), {"ETag": f'"{etag(name)}"', "X-Repo-Commit": COMMIT})
+            name = path.partition(f"{commit}/")[2]
+            self.reply(200, contents(name), {"ETag": f'"{etag(name)}"', "X-Repo-Commit": commit})
         elif "/tree/" in path:
             tree = [{"type": "file", "path": name, "size": len(contents(name)), "oid": etag(name)} for name in files]
             self.reply(200, json.dumps(tree).encode(), {})
         else:
-            info = {"id": "acme/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            info = {"id": "acme/model", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             self.reply(200, json.dumps(info).encode(), {})
 
     do_HEAD = do_GET
@@ -105,6 +108,27 @@ def test_a_cached_model_needs_no_network(disconnect) -> None:
     disconnect()
 
     assert fetch_metadata("acme/model") == fetch_weights("acme/model", ignore) == folder
+
+
+def test_a_revision_goes_to_the_download_dir_and_is_found_there_offline(disconnect, tmp_path: Path) -> None:
+    download_dir = tmp_path / "new" / "models"
+
+    folder = fetch_weights("acme/model", ignore, "v1", str(download_dir))
+    disconnect()
+
+    assert (folder.name, names(folder)) == (TAGGED, METADATA | WEIGHTS)
+    assert folder.is_relative_to(download_dir)
+    assert fetch_metadata("acme/model", "v1", str(download_dir)) == folder
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_bad_revision_or_download_dir_is_named(tmp_path: Path) -> None:
+    (tmp_path / "file").touch()
+
+    with pytest.raises(StartupError, match="--revision 'v2' is no branch"):
+        fetch_metadata("acme/model", "v2")
+    with pytest.raises(StartupError, match=r"--download-dir .* cannot be made a folder"):
+        fetch_metadata("acme/model", None, str(tmp_path / "file"))
 
 
 def test_what_is_not_cached_needs_the_network(disconnect) -> None:

@@ -32,9 +32,9 @@ class Release:
     eos_token_ids: tuple[int, ...]
 
     @classmethod
-    def find(cls, model: str) -> "Release":
+    def find(cls, model: str, revision: str | None = None, download_dir: str | None = None) -> "Release":
         """Downloads the small files of a hub id, but no weights."""
-        folder = fetch_metadata(model)
+        folder = fetch_metadata(model, revision, download_dir)
         if folder is None:
             return cls.parse(copy.deepcopy(PRESETS[model]), {})
         generation = folder / "generation_config.json"

@@ -23,11 +23,16 @@ def load_model(
     config: EngineConfig, release: Release, device: Device, rank: int, rendezvous: str, progress: Progress
 ) -> tuple[Model, Cache, Group, int]:
     """The model, its cache (declared but not allocated), its group, and the bytes of its weights."""
+    if config.block_size not in (None, device.page_size):
+        raise StartupError(
+            f"--block-size {config.block_size} is not supported: a page holds {device.page_size} tokens on "
+            f"the {'GPU' if device.is_gpu else 'CPU'}. Leave the flag out."
+        )
     group = Group(rank, config.simulate_tp or config.tensor_parallel_size)
     source: Source = Dummy(release.architecture.FP8 if release.fp8 else None)
     size = rehearse(config, release, source, group, device).size
     if config.load_format != "dummy":
-        source = Checkpoint(fetch_weights(config.model, progress))
+        source = Checkpoint(fetch_weights(config.model, progress, config.revision, config.download_dir))
         size = rehearse(config, release, source, group, device).size
     if config.tensor_parallel_size > 1:
         group = DistributedGroup(rank, group.size, rendezvous, device.place)
