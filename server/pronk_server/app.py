@@ -1,17 +1,22 @@
 """The routes. Whatever can take long runs in a thread, to keep the event loop free."""
 
 import asyncio
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from msgspec.json import encode
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pronk_server import edge
+from pronk_server import edge, openapi
+from pronk_server.admission import Admission
+from pronk_server.auth import ApiKeys
 from pronk_server.chat import ChatJob
 from pronk_server.completions import CompletionJob, is_plain
 from pronk_server.errors import ApiError, engine_failed, server_failed
+from pronk_server.options import ServerOptions
 from pronk_server.replies import reply
 from pronk_server.schema import CompletionBody, DetokenizeBody, TokenizeBody
 from pronk_server.service import Service
@@ -23,9 +28,11 @@ SMALL_BODY_BYTES = 2**17
 class App:
     """The ASGI application. It answers 503 until it is given a `service`."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: ServerOptions | None = None) -> None:
+        options = options or ServerOptions()
         self.service: Service | None = None
-        self._api = api = FastAPI(openapi_url=None)
+        self._admission = Admission(options.max_num_queued_reqs, options.max_num_queued_tokens)
+        api = FastAPI(openapi_url=None)
         for kind in (ApiError, HTTPException, Exception):
             api.add_exception_handler(kind, _error_response)
         # Plain routes skip FastAPI's search for dependencies, which the first token would wait for.
@@ -36,9 +43,20 @@ class App:
         api.get("/metrics")(self._metrics)
         api.post("/tokenize")(self._tokenize)
         api.post("/detokenize")(self._detokenize)
+        api.get("/openapi.json")(self._openapi)
+        self._handle: ASGIApp = partial(edge.handle, api, ApiKeys(options.api_keys))
+        if options.allowed_origins:
+            # Outermost, since a browser's preflight carries no key, and a page must be able to read its 401.
+            self._handle = CORSMiddleware(
+                self._handle,
+                allow_origins=options.allowed_origins,
+                allow_methods=("GET", "POST"),
+                allow_headers=("*",),
+                expose_headers=("X-Request-Id", "Retry-After"),
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await edge.handle(self._api, scope, receive, send)
+        await self._handle(scope, receive, send)
 
     def _ready(self) -> Service:
         if self.service is None:
@@ -49,25 +67,31 @@ class App:
 
     async def _chat(self, request: Request) -> Response:
         arrival: edge.Arrival = request.state.arrival
-        return await reply(await asyncio.to_thread(ChatJob, self._ready(), arrival.body), arrival)
+        service = self._ready()
+        self._admission.reserve()
+        job = await asyncio.to_thread(ChatJob, service, arrival.body)
+        self._admission.admit(job)
+        return await reply(job, arrival)
 
     async def _complete(self, request: Request) -> Response:
         arrival: edge.Arrival = request.state.arrival
         service, raw = self._ready(), arrival.body
+        self._admission.reserve()
         if len(raw) > SMALL_BODY_BYTES:
             job = await asyncio.to_thread(lambda: CompletionJob(service, service.parse(raw, CompletionBody)))
         elif is_plain(body := service.parse(raw, CompletionBody)):
             job = CompletionJob(service, body)
         else:
             job = await asyncio.to_thread(CompletionJob, service, body)
+        self._admission.admit(job)
         return await reply(job, arrival)
 
     async def _models(self) -> Response:
         service = self._ready()
-        model = {"id": service.name, "object": "model", "created": service.created, "owned_by": "pronk"}
+        model = {"object": "model", "created": service.created, "owned_by": "pronk"}
         # `vllm bench serve` loads its tokenizer from `root` when it is given no model.
         extensions = {"root": service.config.model, "max_model_len": service.engine.capacity.max_model_len}
-        return _json({"object": "list", "data": [model | extensions]})
+        return _json({"object": "list", "data": [{"id": name} | model | extensions for name in service.names]})
 
     async def _health(self) -> Response:
         self._ready()
@@ -75,6 +99,9 @@ class App:
 
     async def _metrics(self) -> Response:
         return Response(self._ready().metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    def _openapi(self) -> Response:
+        return _json(openapi.document(self._ready().names))
 
     def _tokenize(self, request: Request) -> Response:
         service = self._ready()

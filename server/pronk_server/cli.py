@@ -8,11 +8,18 @@ import typer
 from typer import Option
 
 from pronk_engine import EngineConfig, EngineError, StartupError
-from pronk_engine.config import CacheDType, Device, DType, LoadFormat
+from pronk_engine.config import Device, DType, LoadFormat
 from pronk_engine.validation import check_config
+from pronk_server import flag_values, vllm_flags
+from pronk_server.flag_values import CacheSpelling, context_length, token_count
+from pronk_server.options import GRACE_SECONDS, ServerOptions
 
 # Plain help, because rich's table cuts long flags short at 80 columns.
 main = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+# The epilog of the help names these, and `vllm_flags.review` reads them.
+CarriedSwitch = Annotated[bool | None, Option(hidden=True)]
+CarriedText = Annotated[str | None, Option(hidden=True)]
 
 
 @main.callback()
@@ -20,17 +27,51 @@ def pronk() -> None:
     """An OpenAI-compatible inference server."""
 
 
-@main.command()
+@main.command(cls=vllm_flags.Command, context_settings=vllm_flags.SETTINGS, epilog=vllm_flags.HELP)
 def serve(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A hub id, a folder or the name of a preset.")],
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 picks a free one.")] = 8000,
-    served_model_name: Annotated[str | None, Option(help="The model's name in the API.", show_default="MODEL")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY...",
+            help="The keys that clients may use. Otherwise from PRONK_API_KEY or VLLM_API_KEY, if either is set.",
+        ),
+    ] = None,
+    allowed_origins: Annotated[
+        str, Option(metavar="JSON", help="""The sites whose pages may call, as in '["https://example.com"]'.""")
+    ] = "[]",
+    served_model_name: Annotated[
+        list[str] | None,
+        Option(metavar="NAME...", help="The model's names in the API. Replies use the first.", show_default="MODEL"),
+    ] = None,
+    shutdown_timeout: Annotated[
+        int, Option(min=0, max=86400, help="The seconds that open requests get after SIGINT or SIGTERM.")
+    ] = GRACE_SECONDS,
+    max_num_queued_reqs: Annotated[
+        int | None, Option(min=1, help="The most requests that run or wait. More get a 503.")
+    ] = None,
+    max_num_queued_tokens: Annotated[
+        int | None,
+        Option(parser=token_count, metavar="TOKENS", help="Requests get a 503 while so many prompt tokens wait."),
+    ] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL on the hub.")] = None,
+    download_dir: Annotated[str | None, Option(help="Where downloads are kept, in place of the hub's cache.")] = None,
     tokenizer: Annotated[str | None, Option(help="A hub id or a folder.", show_default="MODEL")] = None,
+    chat_template: Annotated[str | None, Option(help="A Jinja file, or the template itself.")] = None,
+    default_chat_template_kwargs: Annotated[
+        str, Option(metavar="JSON", help="Variables for the chat template, unless a request sets them.")
+    ] = "{}",
+    generation_config: Annotated[
+        str, Option(help="Sampling defaults: auto for the model's, vllm for none, or a folder that has them.")
+    ] = "auto",
+    seed: Annotated[int | None, Option(help="Requests without a seed draw theirs from this one.")] = None,
     device: Annotated[Device, Option(help="auto is cuda if there is a Hopper GPU.")] = "auto",
     dtype: Annotated[DType, Option(help="auto is bfloat16 on a GPU and float32 on a CPU.")] = "auto",
     kv_cache_dtype: Annotated[
-        CacheDType, Option(help="auto follows --dtype. fp8 holds nearly twice the tokens, less exactly.")
+        CacheSpelling, Option(help="auto follows --dtype. fp8 holds nearly twice the tokens, less exactly.")
     ] = "auto",
     load_format: Annotated[LoadFormat, Option(help="dummy draws random weights.")] = "auto",
     tensor_parallel_size: Annotated[
@@ -39,9 +80,13 @@ def serve(
     simulate_tp: Annotated[
         int | None, Option(min=1, help="Run rank 0 of this many alone. Needs --load-format dummy.")
     ] = None,
-    max_model_len: Annotated[int | None, Option(min=1, help="The most tokens in a prompt and its reply.")] = None,
+    max_model_len: Annotated[
+        int | None, Option(parser=context_length, metavar="TOKENS", help="The most tokens in a prompt and its reply.")
+    ] = None,
     max_num_seqs: Annotated[int | None, Option(min=1, help="The most requests that run at once.")] = None,
-    max_num_batched_tokens: Annotated[int | None, Option(min=1, help="The most tokens in one step.")] = None,
+    max_num_batched_tokens: Annotated[
+        int | None, Option(parser=token_count, metavar="TOKENS", help="The most tokens in one step.")
+    ] = None,
     gpu_memory_utilization: Annotated[
         float, Option(min=0, max=1, help="The share of each GPU's memory to fill.")
     ] = 0.9,
@@ -50,34 +95,67 @@ def serve(
     ] = None,
     enable_prefix_caching: Annotated[bool, Option(help="Reuse the work on prompts that start alike.")] = True,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Capture no CUDA graphs.")] = False,
+    tool_call_parser: CarriedText = None,
+    reasoning_parser: CarriedText = None,
+    enable_auto_tool_choice: CarriedSwitch = None,
+    tokenizer_mode: CarriedText = None,
+    enable_chunked_prefill: CarriedSwitch = None,
+    enable_prompt_tokens_details: CarriedSwitch = None,
+    trust_remote_code: CarriedSwitch = None,
+    speculative_config: CarriedText = None,
+    kv_transfer_config: CarriedText = None,
+    block_size: Annotated[int | None, Option(hidden=True)] = None,
+    data_parallel_size: Annotated[int, Option("--data-parallel-size", "-dp", hidden=True)] = 1,
+    pipeline_parallel_size: Annotated[int, Option("--pipeline-parallel-size", "-pp", hidden=True)] = 1,
+    enable_expert_parallel: Annotated[
+        bool, Option("--enable-expert-parallel/--no-enable-expert-parallel", "-ep", hidden=True)
+    ] = False,
 ) -> None:
-    """Serve MODEL over OpenAI's HTTP API."""
-    config = EngineConfig(
-        model=model,
-        device=device,
-        dtype=dtype,
-        kv_cache_dtype=kv_cache_dtype,
-        load_format=load_format,
-        tensor_parallel_size=tensor_parallel_size,
-        simulate_tp=simulate_tp,
-        max_model_len=max_model_len,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        gpu_memory_utilization=gpu_memory_utilization,
-        num_gpu_blocks_override=num_gpu_blocks_override,
-        enable_prefix_caching=enable_prefix_caching,
-        enforce_eager=enforce_eager,
-    )
+    """Serve MODEL over OpenAI's HTTP API. TOKENS may be written as 32k (32,000) or 32K (32,768)."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in ("pronk_server", "pronk_engine"):
         logging.getLogger(package).setLevel(logging.INFO)
     try:
+        vllm_flags.review(context.params)
+        dtype, cache_dtype = flag_values.number_formats(dtype, kv_cache_dtype)
+        config = EngineConfig(
+            model=model,
+            revision=revision,
+            download_dir=download_dir,
+            device=device,
+            dtype=dtype,
+            kv_cache_dtype=cache_dtype,
+            load_format=load_format,
+            tensor_parallel_size=tensor_parallel_size,
+            simulate_tp=simulate_tp,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
+            num_gpu_blocks_override=num_gpu_blocks_override,
+            block_size=block_size,
+            enable_prefix_caching=enable_prefix_caching,
+            enforce_eager=enforce_eager,
+            seed=seed,
+        )
         check_config(config)
+        options = ServerOptions(
+            names=tuple(filter(None, served_model_name or ())),
+            api_keys=flag_values.api_keys(api_key),
+            allowed_origins=flag_values.origins(allowed_origins),
+            shutdown_timeout=shutdown_timeout,
+            max_num_queued_reqs=max_num_queued_reqs,
+            max_num_queued_tokens=max_num_queued_tokens,
+            tokenizer=tokenizer,
+            chat_template=None if chat_template is None else flag_values.chat_template(chat_template),
+            template_kwargs=flag_values.template_kwargs(default_chat_template_kwargs),
+            generation_config=generation_config,
+        )
         with _listen(host, port) as listener:
             # This import takes seconds, which neither --help, a bad flag nor a port in use should wait for.
             from pronk_server.lifecycle import run
 
-            run(config, listener, name=served_model_name or model, tokenizer_source=tokenizer)
+            run(config, options, listener)
     except (StartupError, EngineError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None

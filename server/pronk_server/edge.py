@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pronk_server.auth import ApiKeys
 from pronk_server.errors import ApiError
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -25,8 +26,8 @@ class Arrival:
     body: bytes
 
 
-async def handle(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Names the request, reads its body, and runs `app` until that returns or the client hangs up."""
+async def handle(app: ASGIApp, keys: ApiKeys, scope: Scope, receive: Receive, send: Send) -> None:
+    """Names the request, checks its key, reads its body, and runs `app` until that returns or the client hangs up."""
     arrived_at = time.monotonic()
     request = Request(scope, receive)
     request_id = _request_id(request.headers)
@@ -37,6 +38,7 @@ async def handle(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> No
         await send(message)
 
     try:
+        keys.check(scope["path"], request.headers)
         request.state.arrival = Arrival(request_id, arrived_at, await _read_body(request))
     except ClientDisconnect:
         return
@@ -64,10 +66,15 @@ def _request_id(headers: Headers) -> str:
 
 
 async def _read_body(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))  # uvicorn has refused a length that is no number
     pieces, size = [], 0
     async for piece in request.stream():
         pieces.append(piece)
         size += len(piece)
-        if size > MAX_BODY_BYTES:
-            raise ApiError(f"The request body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.", status=413)
+        _check_size(size)
     return b"".join(pieces)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(f"The request body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.", status=413)

@@ -1,7 +1,20 @@
 """Failures, in OpenAI's error envelope."""
 
+from typing import Literal
+
 import msgspec
 from starlette.responses import Response
+
+
+class Failure(msgspec.Struct):
+    message: str
+    type: Literal["invalid_request_error", "server_error"]
+    param: str | None
+    code: str | None
+
+
+class Envelope(msgspec.Struct):
+    error: Failure
 
 
 class ApiError(Exception):
@@ -14,12 +27,17 @@ class ApiError(Exception):
         self.code = code
 
     def envelope(self) -> bytes:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return msgspec.json.encode({"error": error})
+        error = Failure(
+            str(self), "invalid_request_error" if self.status < 500 else "server_error", self.param, self.code
+        )
+        return msgspec.json.encode(Envelope(error))
 
     def response(self) -> Response:
-        headers = {"Retry-After": "5"} if self.status == 503 else None
+        headers = {}
+        if self.status == 401:
+            headers["WWW-Authenticate"] = "Bearer"
+        if self.status == 503:
+            headers["Retry-After"] = "1" if self.code == "queue_full" else "5"
         return Response(self.envelope(), self.status, headers, media_type="application/json")
 
 

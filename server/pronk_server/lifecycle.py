@@ -17,26 +17,30 @@ from starlette.types import ASGIApp
 from pronk_engine import Engine, EngineConfig, EngineError, StartupError
 from pronk_engine.hub import fetch_metadata
 from pronk_server.app import App
+from pronk_server.options import GRACE_SECONDS, ServerOptions
 from pronk_server.progress import show_progress
+from pronk_server.prompts import Prompter, family_of
 from pronk_server.sampling import SamplingDefaults
 from pronk_server.service import Service
 from pronk_server.tokenizer import Tokenizer
 
-GRACE_SECONDS = 10  # what open requests get to finish in, once the server is told to stop
-
 log = logging.getLogger(__name__)
 
 
-def run(config: EngineConfig, listener: socket.socket, *, name: str, tokenizer_source: str | None) -> None:
+def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -> None:
     """Serves until SIGINT or SIGTERM. Raises StartupError, or EngineError if the engine fails later."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    app = App()
-    with suppress(KeyboardInterrupt), ExitStack() as stack, serve_http(app, listener, close_engine=stack.close):
+    app = App(options)
+    with (
+        suppress(KeyboardInterrupt),
+        ExitStack() as stack,
+        serve_http(app, listener, stack.close, options.shutdown_timeout),
+    ):
         log.info("Loading %s; %s/health answers 503 until it is ready", config.model, url)
         started = time.monotonic()
-        service = _load(config, name, tokenizer_source, stack)
+        service = _load(config, options, stack)
         # A full collection of all that the imports left would stall every stream for a tenth of a second.
         gc.freeze()
         app.service = service
@@ -49,17 +53,19 @@ def run(config: EngineConfig, listener: socket.socket, *, name: str, tokenizer_s
             limits.max_num_batched_tokens,
             limits.pages * limits.page_size,
         )
-        log.info("Ready in %.1f s: serving %s at %s/v1", time.monotonic() - started, name, url)
+        log.info("Ready in %.1f s: serving %s at %s/v1", time.monotonic() - started, service.name, url)
         while service.engine.failure is None:
             time.sleep(0.1)
         raise EngineError(f"The engine failed: {service.engine.failure}")
 
 
 @contextmanager
-def serve_http(app: ASGIApp, listener: socket.socket, close_engine: Callable[[], None]) -> Iterator[None]:
+def serve_http(
+    app: ASGIApp, listener: socket.socket, close_engine: Callable[[], None], grace: int = GRACE_SECONDS
+) -> Iterator[None]:
     """Answers requests from a thread, which leaves the main one free to load the model and take signals.
 
-    On leaving, open requests get time to finish. Closing the engine then gives the rest an error to send.
+    On leaving, open requests get `grace` seconds to finish. Closing the engine then gives the rest an error to send.
     """
     config = uvicorn.Config(
         app,
@@ -83,19 +89,23 @@ def serve_http(app: ASGIApp, listener: socket.socket, close_engine: Callable[[],
     finally:
         server.should_exit = True
         with suppress(KeyboardInterrupt):
-            if not stopped.wait(0.5):
-                log.info("Stopping: open requests have %d s to finish, unless Ctrl-C ends them now", GRACE_SECONDS)
-                stopped.wait(GRACE_SECONDS)
+            if grace and not stopped.wait(0.5):
+                log.info("Stopping: open requests have %d s to finish, unless Ctrl-C ends them now", grace)
+                stopped.wait(grace)
         close_engine()
         stopped.wait(2)  # a client that has stopped reading must not keep the process alive
 
 
-def _load(config: EngineConfig, name: str, tokenizer_source: str | None, stack: ExitStack) -> Service:
-    folder = fetch_metadata(config.model)
-    defaults = SamplingDefaults.read(folder)
-    tokenizer_folder = _find_tokenizer(folder, tokenizer_source)
+def _load(config: EngineConfig, options: ServerOptions, stack: ExitStack) -> Service:
+    folder = fetch_metadata(config.model, config.revision, config.download_dir)
+    defaults = SamplingDefaults.choose(options.generation_config, folder)
+    tokenizer_folder = _find_tokenizer(folder, config, options)
+    family = family_of(folder, config.model)
+    name, *aliases = options.names or (config.model,)
     with ThreadPoolExecutor(1) as pool, show_progress() as show:
-        tokenizer = pool.submit(lambda: Tokenizer.load(tokenizer_folder) if tokenizer_folder else None)
+        tokenizer = pool.submit(
+            lambda: _load_tokenizer(tokenizer_folder, family, options) if tokenizer_folder else None
+        )
 
         def progress(stage: str, done: int, total: int) -> None:
             if tokenizer.done():
@@ -103,14 +113,24 @@ def _load(config: EngineConfig, name: str, tokenizer_source: str | None, stack: 
             show(stage, done, total)
 
         engine = stack.enter_context(Engine(config, progress))
-        return Service(name, config, engine, tokenizer.result(), defaults)
+        return Service(name, config, engine, tokenizer.result(), defaults, family, options.template_kwargs, aliases)
 
 
-def _find_tokenizer(model_folder: Path | None, source: str | None) -> Path | None:
-    folder = model_folder if source is None else fetch_metadata(source)
+def _load_tokenizer(folder: Path, family: str, options: ServerOptions) -> Tokenizer:
+    tokenizer = Tokenizer.load(folder, options.chat_template)
+    Prompter(tokenizer, family, options.template_kwargs)  # refuses bad variables while the weights are still loading
+    return tokenizer
+
+
+def _find_tokenizer(model_folder: Path | None, config: EngineConfig, options: ServerOptions) -> Path | None:
+    source = options.tokenizer
+    # The revision is the model's, and means nothing in another repository.
+    folder = model_folder if source in (None, config.model) else fetch_metadata(str(source), None, config.download_dir)
     if folder and any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         return folder
     if source is not None:
         raise StartupError(f"--tokenizer {source} has no tokenizer.json.")
+    if options.chat_template is not None:
+        raise StartupError("--chat-template needs a tokenizer, and the model has none. Name one with --tokenizer.")
     log.info("The model has no tokenizer, so prompts must be token ids; --tokenizer names one")
     return None

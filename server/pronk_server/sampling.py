@@ -23,6 +23,17 @@ class SamplingDefaults(Struct, frozen=True):
     max_new_tokens: Count | None = None
 
     @classmethod
+    def choose(cls, source: str, model_folder: Path | None) -> Self:
+        """`source` is the value of --generation-config: auto, vllm or a folder."""
+        if source in ("auto", "vllm"):
+            return cls.read(model_folder if source == "auto" else None)
+        if not ((folder := Path(source).expanduser()) / "generation_config.json").exists():
+            raise StartupError(
+                f"--generation-config must be auto, vllm or a folder with a generation_config.json, not {source!r}."
+            )
+        return cls.read(folder)
+
+    @classmethod
     def read(cls, folder: Path | None) -> Self:
         if folder is None or not (file := folder / "generation_config.json").exists():
             return cls()

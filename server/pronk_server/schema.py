@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 
 from pronk_engine import MAX_LOGPROBS
 from pronk_server.errors import ApiError
+from pronk_server.nesting import check_nesting
 
-MAX_BRACKETS = 2**20
 MAX_N = 128
 MAX_CHOICES = 2048  # prompts times `n`
 MAX_STOPS = 256
@@ -95,17 +95,13 @@ B = TypeVar("B", bound=Body)
 
 
 def parse(raw: bytes, kind: type[B]) -> B:
-    # Decoding holds the GIL, and millions of tiny lists would take it seconds.
-    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
-        raise ApiError(f"The body has more opening brackets than the limit of {MAX_BRACKETS}.")
+    check_nesting(raw)
     try:
         return msgspec.json.decode(raw.decode("utf-8-sig"), type=kind)
     except msgspec.ValidationError as error:
         raise _name_the_field(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(f"The body is not valid JSON in UTF-8, or has NaN or a lone surrogate: {error}.") from None
-    except RecursionError:
-        raise ApiError("The body's JSON is nested too deeply.") from None
 
 
 def _name_the_field(report: str) -> ApiError:
