@@ -17,3 +17,8 @@ class Expected:
     must_call: bool = False
     parallel: bool = True  # otherwise one call at the most
     content_schema: dict[str, Any] | None = None  # if the content must be JSON
+
+    @property
+    def enforced(self) -> bool:
+        """Whether a grammar holds the reply to all this while it is decoded."""
+        return self.content_schema is not None or any(self.must_call or tool.strict for tool in self.tools)
