@@ -1,0 +1,123 @@
+"""The grammar that holds a reply to what its request allows, in its family's own syntax."""
+
+from collections.abc import Mapping
+
+from pronk_server.markup.expected import Expected, Tool
+from pronk_server.markup.lark import Lark, check, either, json_value, literal
+from pronk_server.markup.schemas import closed, standalone
+from pronk_server.markup.shapes import Node
+from pronk_server.markup.syntax import Syntax
+from pronk_server.markup.tagged_calls import NAME
+from pronk_server.markup.tagged_grammar import TaggedArguments
+
+
+class SchemaError(ValueError):
+    """A schema that must be enforced and cannot be."""
+
+    def __init__(self, tool: str | None, error: Exception) -> None:
+        owner = "the response format" if tool is None else f"the tool {tool!r}"
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        super().__init__(f"The schema of {owner} is invalid or unsupported: {reason}")
+        self.tool = tool
+
+
+def reply_grammar(syntax: Syntax, expected: Expected, special: Mapping[str, int]) -> str | None:
+    """A grammar for `LLMatcher`, or None if nothing needs enforcing.
+
+    `special` has the ids of the tokens that llguidance does not match as text. Compiles each schema once to check it,
+    so call it off the event loop. Raises SchemaError.
+    """
+    return _Grammar(syntax, expected, special).text() if expected.enforced else None
+
+
+class _Grammar:
+    def __init__(self, syntax: Syntax, expected: Expected, special: Mapping[str, int]) -> None:
+        self._syntax, self._expected = syntax, expected
+        self._lark = Lark(special, syntax.markers)
+        # The parser goes by text, so a marker counts even when it is spelled in ordinary tokens.
+        self._free = self._lark.without([*syntax.think, *syntax.openers, *syntax.strays])
+
+    def text(self) -> str:
+        syntax, expected, lark = self._syntax, self._expected, self._lark
+        calls = self._calls() if expected.tools else ""
+        after_text = self._block(calls, after=self._free) if calls else ""
+        # The lead sets calls apart from text, so a model may skip it where there is none.
+        at_once = f"{lark.markup(syntax.lead)}? {self._block(calls)}" if syntax.lead else self._block(calls)
+        if calls and expected.must_call:
+            answer = at_once
+        elif expected.content_schema is not None:
+            content = self._content(expected.content_schema)
+            answer = either([content, at_once]) if calls else content
+        else:
+            answer = either([self._free, after_text])
+        answer = lark.rule(answer)
+        if not syntax.think:
+            return lark.text(answer)
+
+        opener, closer = syntax.think
+        # A tokenizer without the token belongs to a model that would open its reasoning only by accident.
+        chooses = syntax.chooses_to_think and opener in lark.special
+        if not expected.thinking and not chooses:
+            return lark.text(answer)
+        padding = r"/\n{1,2}/?" if syntax.padded else ""
+        ways = [f"{lark.markup(closer, after=self._free)} {padding} {answer}", after_text]  # a call ends it too
+        reasoned = either(filter(None, ways))
+        if expected.thinking:
+            return lark.text(reasoned)
+        declined = f"{lark.markup(closer)}? " if syntax.native else ""
+        return lark.text(f"{lark.markup(opener)} {reasoned} | {declined}{answer}")
+
+    def _content(self, schema: Node) -> str:
+        try:
+            value = json_value(standalone(schema, schema))
+            check(value)
+        except (ValueError, RecursionError) as error:
+            raise SchemaError(None, error) from None
+        return self._lark.rule(value)
+
+    def _block(self, calls: str, after: str = "") -> str:
+        """The calls within their wrapper, following the terminal `after`."""
+        syntax = self._syntax
+        opening, closing = syntax.block
+        openings = [opening]
+        if after and not syntax.tags:
+            # Free text cannot hold the other openers, so a model that starts one must be able to go on with it.
+            openings = [opener + opening.removeprefix(syntax.openers[0]) for opener in syntax.openers]
+        start = either(self._lark.markup(opening, after=after) for opening in openings)
+        return f"{start} {calls} {self._lark.markup(closing)}"
+
+    def _calls(self) -> str:
+        call = self._lark.rule(" | ".join(map(self._call, self._expected.tools)))
+        more = f"({self._lark.markup(self._syntax.separator)} {call})*" if self._expected.parallel else ""
+        return self._lark.rule(f"{call} {more}")
+
+    def _call(self, tool: Tool) -> str:
+        syntax = self._syntax
+        name = tool.name if syntax.tags else literal(tool.name)[1:-1]
+        if not name or (syntax.tags and not NAME.fullmatch(name)):
+            raise SchemaError(tool.name, ValueError("its name cannot be written in this model's syntax for calls"))
+        try:
+            arguments = self._arguments(tool.parameters)
+        except (ValueError, RecursionError) as error:
+            if tool.strict:
+                raise SchemaError(tool.name, error) from None
+            arguments = self._arguments({})
+        return f"{self._lark.markup(syntax.call[0], literal(name))} {arguments} {self._lark.markup(syntax.call[1])}"
+
+    def _arguments(self, parameters: Node) -> str:
+        syntax = self._syntax
+        schema = closed(_as_object(standalone(parameters, parameters)))
+        value = json_value(schema)
+        check(value)
+        if not syntax.tags:
+            return self._lark.rule(value)
+        members = TaggedArguments(self._lark, syntax.tags, syntax.block[1], schema).expression()
+        # A family that puts each argument on a line leaves the line blank if there are none.
+        return self._lark.rule(f'{members} "\\n"?' if syntax.tags.end.endswith("\n") else members)
+
+
+def _as_object(schema: Node) -> Node:
+    named = schema.get("type", "object")
+    if named != "object" and not (isinstance(named, list) and "object" in named):
+        raise ValueError("a tool's parameters must be an object")
+    return schema | {"type": "object"}
