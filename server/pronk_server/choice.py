@@ -19,6 +19,7 @@ class Delta(Struct, gc=False):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     prefill: Prefill | None  # on the choice's first delta alone
+    cut: bool  # a limit or a stop string ended the choice, and not the model
 
 
 class Choice:
@@ -41,7 +42,7 @@ class Choice:
     def advance(self, output: Output) -> Delta:
         """The delta can finish the choice before the engine has, at a stop string."""
         finish_reason = output.finish_reason
-        text = ""
+        text, stopped = "", False
         if self._detokenizer:
             # The token that stops a reply is counted, but is no part of its text.
             if output.token is not None and finish_reason != "stop":
@@ -57,4 +58,5 @@ class Choice:
                 finish_reason = "stop"
             elif finish_reason:
                 text += self._stops.held
-        return Delta(self.index, output.token, text, offset, output.logprobs, finish_reason, output.prefill)
+        cut = stopped or finish_reason == "length"
+        return Delta(self.index, output.token, text, offset, output.logprobs, finish_reason, output.prefill, cut)

@@ -7,8 +7,10 @@ from pronk_engine import Logprobs
 from pronk_server.choice import Delta
 from pronk_server.detokenizer import Detokenizer
 from pronk_server.errors import ApiError
+from pronk_server.formats import content_schema
 from pronk_server.job import Job, Json, unsupported
 from pronk_server.logprobs import completion_logprobs
+from pronk_server.markup.expected import Expected
 from pronk_server.schema import MAX_CHOICES, CompletionBody
 from pronk_server.service import Service
 
@@ -37,7 +39,12 @@ class CompletionJob(Job):
             for prompt in given
         ]
         prompt_logprobs = body.logprobs if body.echo else None
-        super().__init__(service, body, prompts, logprobs=body.logprobs, prompt_logprobs=prompt_logprobs)
+        grammar = None
+        if (schema := content_schema(body.response_format)) is not None:
+            grammar = service.formats_for("response_format").grammar(Expected(content_schema=schema), may_reason=False)
+        super().__init__(
+            service, body, prompts, logprobs=body.logprobs, prompt_logprobs=prompt_logprobs, grammar=grammar
+        )
         self._scored = body.logprobs is not None
         self._echoes = list(map(self._echo, given, prompts)) if body.echo else None
 
@@ -77,7 +84,7 @@ class CompletionJob(Job):
         text = given if isinstance(given, str) else tokenizer.decode(prompt)
         if not self._scored:
             return _Echo(text, [])
-        detokenizer = Detokenizer(tokenizer, keep_special=True)
+        detokenizer = Detokenizer(tokenizer, printed=tokenizer.ids)
         *starts, end = accumulate((len(detokenizer.step(token)) for token in prompt), initial=0)
         added = max(end - len(text), 0)  # the tokenizer may have put a special token before the client's text
         return _Echo(text, [max(start - added, 0) for start in starts])
@@ -86,7 +93,8 @@ class CompletionJob(Job):
 def is_plain(body: CompletionBody) -> bool:
     """Whether the job is one choice for one prompt of token ids, and so takes less time to make than to parse."""
     has_ids = isinstance(body.prompt, list) and isinstance(body.prompt[0], int)
-    return has_ids and body.n in (None, 1) and not (body.echo or body.logit_bias or body.stop_token_ids)
+    slow = body.echo or body.logit_bias or body.stop_token_ids or body.response_format
+    return has_ids and body.n in (None, 1) and not slow
 
 
 def _split_prompts(body: CompletionBody) -> list[str | list[int]]:

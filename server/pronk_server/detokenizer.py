@@ -11,15 +11,15 @@ _MAX_HELD = 32
 
 
 class Detokenizer:
-    """Skips ids that the tokenizer lacks, and special tokens unless told to keep them.
+    """Skips the ids that are not `printed`: by default, special tokens and those that the tokenizer lacks.
 
     `after` is the text being continued, which decides whether the first token starts with a space.
     """
 
-    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = (), *, keep_special: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = (), printed: frozenset[int] | None = None) -> None:
         self._backend = tokenizer.backend
         # DecodeStream would skip the others too, but decodes a whole run of them again at every step.
-        self._printed = tokenizer.ids if keep_special else tokenizer.ordinary_ids
+        self._printed = printed or tokenizer.ordinary_ids
         self._stream = DecodeStream([] if self._printed.isdisjoint(after) else tokenizer.letter)
         self._held: list[int] = []  # tokens whose text the stream has yet to release
         self._released = 0  # characters of that text that were returned all the same

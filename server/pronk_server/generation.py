@@ -90,7 +90,7 @@ class Generation:
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": 0},
+            "completion_tokens_details": {"reasoning_tokens": self._job.reasoning_tokens},
         }
 
     async def _submit(self) -> None:
@@ -119,6 +119,8 @@ class Generation:
             if running is None:
                 continue  # it was on its way when a stop string ended its choice
             if output.error is not None:
+                if output.param:
+                    raise ApiError(output.error, self._job.field_for(output.param))
                 raise engine_failed(output.error) if self._engine.failure else ApiError(output.error, status=500)
             delta = running.choice.advance(output)
             now = time.monotonic()

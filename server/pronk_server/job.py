@@ -35,11 +35,11 @@ class Job(ABC):
         *,
         logprobs: int | None,
         prompt_logprobs: int | None = None,
+        grammar: str | None = None,
+        printed: frozenset[int] | None = None,
     ) -> None:
-        if body.response_format and body.response_format.type != "text":
-            raise unsupported("Structured output", "response_format")
         if body.structured_outputs:
-            raise unsupported("Structured output", "structured_outputs")
+            raise unsupported("vLLM's own way to ask for a `response_format`", "structured_outputs")
         if body.stop:
             service.tokenizer_for("stop")
         self.service = service
@@ -47,10 +47,10 @@ class Job(ABC):
         self.prompts = prompts
         self.n = body.n or 1
         sampling = sampling_params(body, service.defaults, service.further_eos)
-        sampling = replace(sampling, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+        sampling = replace(sampling, logprobs=logprobs, prompt_logprobs=prompt_logprobs, grammar=grammar)
         self.choices: list[Choice] = []
         for prompt in prompts:
-            self._add_choices(prompt, self._limit(sampling, prompt))
+            self._add_choices(prompt, self._limit(sampling, prompt), printed)
 
     @abstractmethod
     def chunk_choice(self, delta: Delta) -> Json:
@@ -68,6 +68,20 @@ class Job(ABC):
         """Further fields for the reply, or for its first chunk."""
         return {}
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """In the deltas that have been worded so far."""
+        return 0
+
+    def field_for(self, param: str) -> str:
+        """The request's name for what the engine calls `param`."""
+        wanted = self.body.response_format
+        return {
+            "prompt": self.prompt_param,
+            "max_tokens": "max_tokens" if self.body.max_completion_tokens is None else "max_completion_tokens",
+            "grammar": "response_format" if wanted and wanted.type != "text" else "tools",
+        }.get(param, param)
+
     def _limit(self, sampling: SamplingParams, prompt: list[int]) -> SamplingParams:
         """Applies the default `max_tokens`, which unlike the client's own gives way to the end of the context."""
         default = self.default_max_tokens or self.service.defaults.max_new_tokens
@@ -77,23 +91,23 @@ class Job(ABC):
         fits = len(prompt) + default <= self.service.engine.capacity.max_model_len
         return replace(sampling, max_tokens=default if fits else None)
 
-    def _add_choices(self, prompt: list[int], sampling: SamplingParams) -> None:
+    def _add_choices(self, prompt: list[int], sampling: SamplingParams, printed: frozenset[int] | None) -> None:
         packed = self._check(prompt, sampling)
         stops = [self.body.stop] if isinstance(self.body.stop, str) else self.body.stop or []
         tokenizer = self.service.tokenizer
         for sample in range(self.n):
             seeded = replace(sampling, seed=choice_seed(sampling.seed, sample))
-            detokenizer = Detokenizer(tokenizer, prompt if self.continues_prompt else ()) if tokenizer else None
+            detokenizer = (
+                Detokenizer(tokenizer, prompt if self.continues_prompt else (), printed) if tokenizer else None
+            )
             self.choices.append(Choice(len(self.choices), packed, seeded, detokenizer, stops))
 
     def _check(self, prompt: list[int], sampling: SamplingParams) -> Sequence[int]:
         try:
             return self.service.engine.check(prompt, sampling)
         except InvalidRequest as error:
-            limit = "max_tokens" if self.body.max_completion_tokens is None else "max_completion_tokens"
-            param = {"prompt": self.prompt_param, "max_tokens": limit}.get(error.param, error.param)
             code = "context_length_exceeded" if isinstance(error, ContextLengthExceeded) else None
-            raise ApiError(str(error), param, code=code) from None
+            raise ApiError(str(error), self.field_for(error.param), code=code) from None
         except EngineError as error:
             raise engine_failed(error) from None
 

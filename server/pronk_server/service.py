@@ -6,6 +6,7 @@ from typing import Any
 
 from pronk_engine import Engine, EngineConfig
 from pronk_server.errors import ApiError
+from pronk_server.formats import Formats
 from pronk_server.metrics import Metrics
 from pronk_server.relay import Relay
 from pronk_server.sampling import SamplingDefaults
@@ -34,6 +35,7 @@ class Service:
         # A fine-tune's end of turn is often named by its tokenizer alone, and the engine reads only the configs.
         eos, capacity = tokenizer.eos_token_id if tokenizer else None, engine.capacity
         self.further_eos = () if eos is None or eos in capacity.eos_token_ids or eos >= capacity.vocab_size else (eos,)
+        self._formats = tokenizer and Formats(family, tokenizer, template_kwargs, engine, self.further_eos)
         self.created = int(time.time())
         self.metrics = Metrics(name, engine)
         self.relay = Relay()
@@ -55,6 +57,11 @@ class Service:
                 param,
             )
         return self.tokenizer
+
+    def formats_for(self, param: str) -> Formats:
+        self.tokenizer_for(param)
+        assert self._formats
+        return self._formats
 
     def encode_prompt(self, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
         """Refuses a text that cannot possibly fit before spending seconds on it."""

@@ -96,12 +96,6 @@ class Tokenizer:
                 return bytes(_BYTE_OF[character] for character in spelling)
         return text.encode()
 
-    def render(self, messages: list[dict[str, str]], variables: dict[str, Any]) -> str:
-        """The prompt that asks for the assistant's next message."""
-        if options := sorted(self.reserved_variables.intersection(variables)):
-            raise ApiError(f"`chat_template_kwargs` may not set `{options[0]}`.", "chat_template_kwargs")
-        return self.apply_template(messages, {"add_generation_prompt": True} | variables)
-
     def apply_template(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         """`variables` includes `tools` and `add_generation_prompt`."""
         if not self.has_template:

@@ -1,5 +1,6 @@
 """An engine that says what it is told to, and a server around it."""
 
+import functools
 import itertools
 import socket
 import threading
@@ -7,6 +8,7 @@ import time
 from contextlib import contextmanager
 
 from pronk_engine import Capacity, EngineConfig, EngineError, Logprobs, Output, Prefill, Stats
+from pronk_engine.grammar import Grammars
 from pronk_engine.validation import checked_request
 from pronk_server.lifecycle import serve_http
 from pronk_server.sampling import SamplingDefaults
@@ -49,9 +51,16 @@ class ScriptedEngine:
         running = min(len(self._open), self.capacity.max_num_seqs)
         return Stats(running, len(self._open) - running, running * 5, preemptions=3, prefix_queries=40, prefix_hits=16)
 
+    def use_tokenizer(self, text, eos_token_ids=()):
+        ends = (*self.capacity.eos_token_ids, *eos_token_ids)
+        self._grammars, special = _grammars(text, self.capacity.vocab_size, ends)
+        return special
+
     def check(self, prompt, sampling):
         if self.failure:
             raise EngineError(self.failure)
+        if sampling.grammar is not None:
+            self._grammars.start(sampling.grammar)
         return checked_request(prompt, sampling, self.capacity)[0]
 
     def submit(self, prompt, sampling, deliver):
@@ -101,6 +110,12 @@ class ScriptedEngine:
             yield Output(request_id, token, logprobs, finish_reason, prefill)
 
 
+@functools.cache
+def _grammars(*arguments):
+    grammars = Grammars(*arguments)
+    return grammars, grammars.special
+
+
 def logprob_of(token):
     return -1 - token / 1024
 
@@ -118,11 +133,11 @@ def serving(app):
 
 
 @contextmanager
-def scripted(app, tokenizer, defaults=None, simulate_tp=None, **sizes):
+def scripted(app, tokenizer, defaults=None, simulate_tp=None, family="plain", **sizes):
     """Gives `app` a new engine, and with it new metrics."""
     engine = ScriptedEngine(**sizes)
     config = EngineConfig("some/model", simulate_tp=simulate_tp)
-    app.service = Service("scripted", config, engine, tokenizer, defaults or SamplingDefaults())
+    app.service = Service("scripted", config, engine, tokenizer, defaults or SamplingDefaults(), family)
     try:
         yield engine
     finally:

@@ -111,7 +111,7 @@ def test_nulls_and_fields_without_effect_are_as_if_absent(client, engine):
 def test_text_parts_and_the_developer_role_mean_the_same_as_plain_messages(client, engine):
     client.chat([{"role": "system", "content": "Be\nbrief"}, *HELLO])
     parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief"}]
-    client.chat([{"role": "developer", "content": parts}, HELLO[0] | {"name": "ann"}])
+    client.chat([{"role": "developer", "content": parts}, *HELLO])
 
     assert engine.submitted[0] == engine.submitted[1]
 

@@ -26,7 +26,7 @@ def test_files_saved_on_windows_mean_the_same(folder, tokenizer):
     for file in folder.iterdir():
         file.write_text(file.read_text("utf-8"), "utf-8-sig", newline="\r\n")
 
-    assert Tokenizer.load(folder).render(HELLO, {}) == tokenizer.render(HELLO, {})
+    assert Tokenizer.load(folder).apply_template(HELLO, {}) == tokenizer.apply_template(HELLO, {})
     assert SamplingDefaults.read(folder) == SamplingDefaults(temperature=0.6)
 
 

@@ -8,8 +8,6 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,10 +15,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pronk_engine.hub import fetch_metadata
-from tests.server.client import CHAT, COMPLETIONS, HELLO, SMOLLM2, Client, eventually
+from tests.server.client import CHAT, COMPLETIONS, HELLO, SMOLLM2, eventually
+from tests.server.process import GRANITE, pronk_serve
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PRONK = str(Path(sys.executable).with_name("pronk"))
 CONVERSATIONS = [
     [{"role": "user", "content": "What is the capital of France?"}],
     [
@@ -31,33 +28,6 @@ CONVERSATIONS = [
     ],
 ]
 REPLY_TOKENS = 12
-
-
-class Server(Client):
-    def __init__(self, url, model, process, log):
-        super().__init__(url, model)
-        self.process = process
-        self.log = log
-
-    def wait_until_ready(self):
-        assert eventually(lambda: self.process.poll() is not None or "Ready in" in self.log.read_text(), seconds=500)
-        assert self.process.poll() is None, self.log.read_text()
-        return self
-
-
-@contextmanager
-def pronk_serve(folder, model, *flags):
-    """Yields as soon as the server listens."""
-    log = folder / "log"
-    command = [PRONK, "serve", str(model), "--device", "cpu", "--port", "0", *flags]
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
-        try:
-            assert eventually(lambda: "/health" in log.read_text()), log.read_text()
-            url = re.search(r"http://127\.0\.0\.1:\d+", log.read_text())[0]
-            with Server(url, str(model), process, log) as server:
-                yield server
-        finally:
-            process.terminate()
 
 
 @functools.cache

@@ -1,0 +1,61 @@
+"""A model's own formats: of its prompts, of its replies, and of the grammars that hold a reply to a schema."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from pronk_engine import Engine
+from pronk_server.errors import ApiError
+from pronk_server.markup.expected import Expected
+from pronk_server.markup.grammar import SchemaError, reply_grammar
+from pronk_server.markup.syntax import SYNTAXES
+from pronk_server.prompts import Prompter
+from pronk_server.schema import ResponseFormat
+from pronk_server.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def content_schema(wanted: ResponseFormat | None) -> dict[str, Any] | None:
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if wanted.json_schema is None or wanted.json_schema.schema is None:
+        raise ApiError("`response_format.json_schema.schema` is required.", "response_format.json_schema.schema")
+    return wanted.json_schema.schema
+
+
+class Formats:
+    def __init__(
+        self,
+        family: str,
+        tokenizer: Tokenizer,
+        template_kwargs: dict[str, Any] | None,
+        engine: Engine,
+        further_eos: tuple[int, ...],
+    ) -> None:
+        self.prompter = Prompter(tokenizer, family, template_kwargs)
+        self.syntax = SYNTAXES[family]
+        markers = "\0".join(self.syntax.markers)
+        added = {each.content: token for token, each in tokenizer.backend.get_added_tokens_decoder().items()}
+        # The parser must see its markers, even those that are special tokens.
+        self.printed_ids = tokenizer.ordinary_ids | {token for text, token in added.items() if text in markers}
+        self._special: dict[str, int] = {}
+        self._obstacle: str | None = None
+        try:
+            special = engine.use_tokenizer(tokenizer.backend.to_str(), further_eos)
+            self._special = {text: token for text, token in added.items() if token in special}
+        except ValueError as error:
+            self._obstacle = f"Replies cannot be constrained, since llguidance cannot use this tokenizer: {error}"
+            log.warning(self._obstacle)
+
+    def grammar(self, expected: Expected, *, may_reason: bool = True) -> str | None:
+        """Slow for a large schema."""
+        if expected.enforced and self._obstacle:
+            raise ApiError(self._obstacle, "tools" if expected.content_schema is None else "response_format")
+        try:
+            return reply_grammar(self.syntax if may_reason else replace(self.syntax, think=()), expected, self._special)
+        except SchemaError as error:
+            param = "response_format" if error.tool is None else "tools"
+            raise ApiError(f"Invalid `{param}`. {error!s:.800}", param) from None

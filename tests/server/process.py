@@ -1,0 +1,39 @@
+"""Runs `pronk serve` as users do."""
+
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.server.client import Client, eventually
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PRONK = str(Path(sys.executable).with_name("pronk"))
+
+
+class Server(Client):
+    def __init__(self, url, model, process, log):
+        super().__init__(url, model)
+        self.process = process
+        self.log = log
+
+    def wait_until_ready(self):
+        assert eventually(lambda: self.process.poll() is not None or "Ready in" in self.log.read_text(), seconds=500)
+        assert self.process.poll() is None, self.log.read_text()
+        return self
+
+
+@contextmanager
+def pronk_serve(folder, model, *flags):
+    """Yields as soon as the server listens."""
+    log = folder / "log"
+    command = [PRONK, "serve", str(model), "--device", "cpu", "--port", "0", *flags]
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        try:
+            assert eventually(lambda: "/health" in log.read_text()), log.read_text()
+            url = re.search(r"http://127\.0\.0\.1:\d+", log.read_text())[0]
+            with Server(url, str(model), process, log) as server:
+                yield server
+        finally:
+            process.terminate()
