@@ -15,7 +15,7 @@ from pronk_server import nesting, openapi
 from pronk_server.app import App
 from pronk_server.edge import MAX_BODY_BYTES
 from pronk_server.errors import ApiError
-from pronk_server.nesting import MAX_BRACKETS, MAX_DEPTH, check_nesting
+from pronk_server.nesting import MAX_BRACKETS, MAX_COMMAS, MAX_DEPTH, MAX_KEYS, check_nesting
 from pronk_server.options import ServerOptions
 from tests.server.client import CHAT, COMPLETIONS, HELLO, eventually
 from tests.server.scripted import scripted, serving
@@ -177,15 +177,23 @@ def nested(levels):
 
 
 def test_nesting_is_served_up_to_its_limit(client, engine):
-    deepest = post(client, CHAT, messages=HELLO, chat_template_kwargs=nested(MAX_DEPTH - 1))
-    too_deep = post(client, CHAT, messages=HELLO, chat_template_kwargs=nested(MAX_DEPTH))
+    deepest = post(client, CHAT, messages=HELLO, metadata=nested(MAX_DEPTH - 1))
+    too_deep = post(client, CHAT, messages=HELLO, metadata=nested(MAX_DEPTH))
 
     assert (deepest.status_code, too_deep.status_code) == (200, 400)
     assert "128 levels" in too_deep.text
 
 
-def test_brackets_in_strings_count_towards_no_limit():
-    check_nesting(json.dumps({"prompt": '"[{\\' * MAX_BRACKETS}).encode())
+@pytest.mark.parametrize(
+    ("item", "limit", "name"),
+    [("{}", MAX_BRACKETS, "brackets"), ('"a":1,', MAX_KEYS, "keys"), ("1,", MAX_COMMAS, "commas")],
+)
+def test_what_is_slow_to_decode_has_a_limit_outside_strings(item, limit, name):
+    text = item * (limit + 1)
+
+    check_nesting(json.dumps({"prompt": text}).encode())
+    with pytest.raises(ApiError, match=f"{name} than the limit of {limit}"):
+        check_nesting(text.encode())
 
 
 @pytest.mark.parametrize("slice_bytes", [1, 2, 3, 7, 1000])
@@ -203,8 +211,8 @@ def test_depth_is_measured_exactly_wherever_a_slice_ends(monkeypatch, slice_byte
         monkeypatch.setattr(nesting, "MAX_DEPTH", depth)
         check_nesting(raw)
         monkeypatch.setattr(nesting, "MAX_DEPTH", depth - 1)
-        with pytest.raises(ApiError, match="`arguments` is nested"):
-            check_nesting(raw, "arguments")
+        with pytest.raises(ApiError, match="nested"):
+            check_nesting(raw)
 
 
 def test_health_answers_within_a_second_during_a_4_mb_prompt(app, client, tokenizer):
