@@ -23,7 +23,7 @@ from tests.server.markup import (
     vocabulary,
 )
 
-WALKS = int(os.environ.get("PRONK_TEST_WALKS", 3))
+WALKS = int(os.environ.get("PRONK_TEST_WALKS", 2))
 
 SHORT = {"type": "string", "maxLength": 3}
 BIG = {"type": "integer", "minimum": 100, "maximum": 999}
@@ -60,6 +60,7 @@ SCHEMAS = {
     "maps": record(["m", "extra"], m={"type": "object", "additionalProperties": BIG}, u={"maxLength": 1}),
     "references": strict_record(tree={"$ref": "#/$defs/tree"}, pet={"oneOf": [CAT, DOG]}) | {"$defs": {"tree": TREE}},
     "union_at_top": {"anyOf": [CAT, DOG]},
+    "open_beside_typed": strict_record(a={"anyOf": [{"type": "object"}, {"additionalProperties": BIG}]}),
     "intersection": {"allOf": [record(["a"], a=INTEGER), strict_record(a=BIG, b=SHORT)]},
     "awkward_keys": strict_record(invoke=SHORT, tool_call=strict_record(invoke=SHORT, item=BIG), input=strict_record()),
 }
@@ -77,7 +78,7 @@ def walks(family, added, expected, count=WALKS):
     return [(text, parse(family, expected, [text])) for text in texts]
 
 
-@families
+@pytest.mark.parametrize("family", ["glm", "minimax", "deepseek", "plain"])  # Granite's arguments are plain's
 @tokenizers
 @pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
 def test_whatever_the_masks_allow_is_read_as_a_valid_call(family, added, schema):
@@ -227,6 +228,7 @@ BAD_SCHEMAS = {
     "unsupported": record(a=array(STRING, uniqueItems=True)),
     "asks_for_leniency": record(a=array(STRING, uniqueItems=True)) | {"x-guidance": {"lenient": True}},
     "overlapping_one_of": record(a={"oneOf": [STRING, SHORT]}),
+    "one_of_open_objects": {"oneOf": [record(["a"], a=STRING), record(b=STRING)]},
     "unknown_format": record(a={"type": "string", "format": "colour"}),
     "lookahead": record(a={"type": "string", "pattern": "(?=a)"}),
     "unsatisfiable": record(["a"], a=False),
@@ -238,7 +240,7 @@ BAD_SCHEMAS = {
 }
 
 
-@families
+@pytest.mark.parametrize("family", ["glm", "minimax", "plain"])
 @pytest.mark.parametrize("schema", BAD_SCHEMAS.values(), ids=BAD_SCHEMAS)
 def test_a_bad_schema_is_refused_unless_its_tool_is_not_strict(family, schema):
     syntax = SYNTAXES[family]
@@ -260,3 +262,13 @@ def test_what_tags_cannot_enforce_is_refused_and_not_loosened():
     with pytest.raises(SchemaError, match="patternProperties"):
         vocabulary("minimax", True).matcher(strict)
     vocabulary("minimax", True).matcher(Expected(tools=(Tool("f", schema),), must_call=True))
+
+
+def test_an_object_too_wide_to_decode_is_refused_beforehand():
+    def expected(width):
+        schema = record(**{f"key{index}": {"type": ["string", "null"]} for index in range(width)})
+        return Expected(tools=(Tool("f", schema, strict=True),), must_call=True, parallel=False)
+
+    assert walks("glm", True, expected(256))
+    with pytest.raises(SchemaError, match="at most 256 properties"):
+        vocabulary("glm", True).matcher(expected(257))

@@ -17,9 +17,9 @@ class Event(NamedTuple):
 class Output:
     """Collects events, leaving out the calls that the request does not allow."""
 
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, expected: Expected, reasoning: bool) -> None:
         self.events: list[Event] = []
-        self.reasoning = expected.thinking
+        self.reasoning = reasoning
         self.calls = 0
         self._expected = expected
         self._schemas = {tool.name: tool.parameters for tool in expected.tools}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from pronk_server.markup.expected import Expected, Tool
-from pronk_server.markup.lark import Lark, check, either, json_value, literal
+from pronk_server.markup.lark import Lark, either, json_value, literal
 from pronk_server.markup.schemas import closed, standalone
 from pronk_server.markup.shapes import Node
 from pronk_server.markup.syntax import Syntax
@@ -70,7 +70,7 @@ class _Grammar:
     def _content(self, schema: Node) -> str:
         try:
             value = json_value(standalone(schema, schema))
-            check(value)
+            self._lark.check(value)
         except (ValueError, RecursionError) as error:
             raise SchemaError(None, error) from None
         return self._lark.rule(value)
@@ -87,7 +87,7 @@ class _Grammar:
         return f"{start} {calls} {self._lark.markup(closing)}"
 
     def _calls(self) -> str:
-        call = self._lark.rule(" | ".join(map(self._call, self._expected.tools)))
+        call = self._lark.rule(" | ".join(self._call(tool) for tool in self._expected.tools))
         more = f"({self._lark.markup(self._syntax.separator)} {call})*" if self._expected.parallel else ""
         return self._lark.rule(f"{call} {more}")
 
@@ -97,18 +97,21 @@ class _Grammar:
         if not name or (syntax.tags and not NAME.fullmatch(name)):
             raise SchemaError(tool.name, ValueError("its name cannot be written in this model's syntax for calls"))
         try:
-            arguments = self._arguments(tool.parameters)
+            arguments = self._arguments(tool.parameters, tool.strict)
         except (ValueError, RecursionError) as error:
             if tool.strict:
                 raise SchemaError(tool.name, error) from None
-            arguments = self._arguments({})
+            arguments = self._arguments({}, strict=False)
         return f"{self._lark.markup(syntax.call[0], literal(name))} {arguments} {self._lark.markup(syntax.call[1])}"
 
-    def _arguments(self, parameters: Node) -> str:
+    def _arguments(self, parameters: Node, strict: bool) -> str:
         syntax = self._syntax
-        schema = closed(_as_object(standalone(parameters, parameters)))
+        schema = _as_object(standalone(parameters, parameters))
+        if strict:  # as it was given, since closing may hide that the branches of a oneOf overlap
+            self._lark.check(json_value(schema))
+        schema = closed(schema)
         value = json_value(schema)
-        check(value)
+        self._lark.check(value)
         if not syntax.tags:
             return self._lark.rule(value)
         members = TaggedArguments(self._lark, syntax.tags, syntax.block[1], schema).expression()

@@ -22,12 +22,13 @@ class JsonCalls:
     def read(self, opener: str) -> Reading[None]:
         """Reads what follows an opener, if that is calls."""
         gap = yield from self._scanner.run(_BEFORE)
-        while (yield from self._scanner.peek()) == "{":
+        while (first := (yield from self._scanner.peek())) == "{":
             self._scanner.skip()
             yield from self._call()
             gap = yield from self._scanner.run(_BETWEEN)
             gap = gap[len(gap.rstrip()) :]
-        self._scanner.unread(gap)
+        if first:
+            self._scanner.unread(gap)
 
     def _call(self) -> Reading[None]:
         shape: Shape | None = None  # known once the name is

@@ -121,7 +121,7 @@ class JsonReader:
 def is_followed(scanner: Scanner, sequels: Markers) -> Reading[bool]:
     """Whether only whitespace comes before one of `sequels` or the end. Leaves all of it unread."""
     gap = yield from scanner.run(SPACE)
-    sequel = yield from scanner.take(sequels)
+    sequel = yield from scanner.take(sequels, likely=True)
     followed = bool(sequel) or not (yield from scanner.peek())
     scanner.unread(gap + sequel)
     return followed

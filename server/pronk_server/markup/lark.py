@@ -15,6 +15,7 @@ _WHITESPACE = r"[ ]|\n[ \t]{0,20}"
 # Where only one text can follow, llguidance would tokenize it and allow just that token. That fails if the text runs
 # into a special token, or happens to spell one, as an argument named "filename" may.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+_LOCATION = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 
 
 def literal(text: str) -> str:
@@ -29,14 +30,6 @@ def json_value(schema: Node) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": _WHITESPACE}}, allow_nan=False)
 
 
-def check(expression: str) -> None:
-    """Raises ValueError with llguidance's reason if it cannot compile `expression`."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {expression}")
-    if failed:
-        # The lines after the first quote the grammar, which the client never wrote.
-        raise ValueError(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", messages[0].split("\n")[0]))
-
-
 class Lark:
     """A grammar's rules and terminals so far. Methods return expressions to use in further rules."""
 
@@ -47,9 +40,20 @@ class Lark:
         self._tokens = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._names: dict[tuple[str, str], str] = {}
         self._bodies: dict[str, str] = {}
+        self._checked: set[str] = set()
 
     def text(self, start: str) -> str:
         return "\n".join([_OPTIONS, f"start: {start}", *(f"{name}: {body}" for name, body in self._bodies.items()), ""])
+
+    def check(self, expression: str) -> None:
+        """Raises ValueError with llguidance's reason if it cannot compile `expression`."""
+        if expression in self._checked:
+            return
+        failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {expression}")
+        if failed:
+            # The lines after the first quote the grammar, which the client never wrote.
+            raise ValueError(_LOCATION.sub("", messages[0].split("\n")[0]))
+        self._checked.add(expression)
 
     def name(self, prefix: str = "rule") -> str:
         """Reserves a name, to be defined later."""

@@ -18,7 +18,7 @@ class ReplyParser:
     """The events, once joined, do not depend on where the text was cut. No text makes it raise."""
 
     def __init__(self, syntax: Syntax, expected: Expected) -> None:
-        self._scanner, self._output = Scanner(), Output(expected)
+        self._scanner, self._output = Scanner(), Output(expected, expected.thinking and bool(syntax.think))
         self._reading = _Reply(syntax, expected, self._scanner, self._output).read()
 
     @property
@@ -107,7 +107,7 @@ class _Reply:
         while output.reasoning == was_reasoning:
             # Whitespace with markup on both sides, or between markup and an end of the reply, is not text.
             gap = yield from scanner.run(SPACE)
-            marker = yield from scanner.take(wanted)
+            marker = yield from scanner.take(wanted, likely=after_markup)
             if not marker:
                 if gap and (not after_markup or (yield from scanner.peek())):
                     output.text(gap)

@@ -83,13 +83,16 @@ class Scanner:
                 return "".join(parts)
             yield
 
-    def take(self, wanted: Markers) -> Reading[str]:
-        """Reads the marker that comes next, or nothing."""
+    def take(self, wanted: Markers, likely: bool = False) -> Reading[str]:
+        """Reads the marker that comes next, or nothing.
+
+        The start of one that was cut off is dropped if a marker is `likely` here, or if it is too long to be chance.
+        """
         yield from self.peek()
         while (found := self._pattern(wanted).match(self._text, self._at)) and found.lastgroup:
             if self._ended:
                 found = wanted.whole.match(self._text, self._at)
-                if not found and self._is_markup(self._text[self._at :]):
+                if not found and (likely or len(self._text[self._at :].strip()) > 2):
                     self._at = len(self._text)
                 break
             yield
@@ -121,8 +124,3 @@ class Scanner:
 
     def _pattern(self, wanted: Markers) -> re.Pattern[str]:
         return wanted.whole if self._ended and not self._cut else wanted.whole_or_begun
-
-    @staticmethod
-    def _is_markup(begun: str) -> bool:
-        """Whether the start of a marker, with the rest cut off, is too long to be there by chance."""
-        return len(begun.strip()) > 2

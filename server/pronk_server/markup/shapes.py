@@ -20,7 +20,8 @@ _KEYWORDS = {
 }
 _CONSTRAINTS = {"type", "enum", INEXACT}.union(*_KEYWORDS.values())
 # References and intersections can multiply without end, and parsing shares its thread with every other stream.
-_MAX_STEPS = 20_000
+_MAX_STEPS = 100_000
+_MAX_OPTIONS = 1024
 _MAX_DEPTH = 32
 
 
@@ -107,17 +108,18 @@ class _Document:
         if key not in self._shapes:
             try:
                 options = [option for node in nodes for option in self._options(node, 0)]
-            except ValueError:
+                self._spend(sum(map(_size, options)), options=len(options))
+            except (ValueError, RecursionError):
                 options = [{INEXACT: True}]
             self._shapes[key] = nodes, Shape(self, options)
         return self._shapes[key][1]
 
     def _options(self, node: Any, depth: int) -> list[Node]:
         """`node` as a union of schemas that have no references or unions at their top."""
+        self._spend(5, depth=depth)
         if not isinstance(node, dict):
             return [] if node is False else [{}]
-        self._spend(1, depth)
-        own = {key: value for key, value in node.items() if key in _CONSTRAINTS}
+        own = {key: node[key] for key in node.keys() & _CONSTRAINTS}
         factors = [self._options(part, depth + 1) for part in _list(node.get("allOf"))]
         if "const" in node:
             factors.append([{"enum": [node["const"]]}])
@@ -127,13 +129,14 @@ class _Document:
             factors.append([option for part in union for option in self._options(part, depth + 1)])
         options = [own]
         for factor in factors:
-            self._spend(len(options) * len(factor), depth)
+            steps = len(factor) * sum(map(_size, options)) + len(options) * sum(map(_size, factor))
+            self._spend(steps, options=len(options) * len(factor))
             options = [_both(left, right) for left in options for right in factor]
         return options
 
-    def _spend(self, steps: int, depth: int) -> None:
+    def _spend(self, steps: int, depth: int = 0, options: int = 0) -> None:
         self._steps += steps
-        if self._steps > _MAX_STEPS or depth > _MAX_DEPTH:
+        if self._steps > _MAX_STEPS or depth > _MAX_DEPTH or options > _MAX_OPTIONS:
             raise ValueError("too complex")
 
 
@@ -143,6 +146,10 @@ def shape_of(schema: Node) -> Shape:
 
 def _list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def _size(option: Node) -> int:
+    return 1 + sum(len(value) for value in option.values() if isinstance(value, list | dict))
 
 
 def _named_kinds(option: Node) -> list[str]:

@@ -5,7 +5,7 @@ the schema at once. So each value here has two shapes: its `own`, which it must 
 with. A spelling that would be read as something else is left out.
 """
 
-from pronk_server.markup.lark import ANYTHING, Lark, check, either, json_value, literal
+from pronk_server.markup.lark import ANYTHING, Lark, either, json_value, literal
 from pronk_server.markup.schemas import standalone
 from pronk_server.markup.shapes import INEXACT, Node, Shape, items, properties, required, shape_of
 from pronk_server.markup.strings import string_constraints
@@ -13,6 +13,9 @@ from pronk_server.markup.syntax import Tags
 from pronk_server.markup.tagged_calls import CALL_TAGS
 from pronk_server.markup.values import EMPTY, ITEM, leaf_kinds, omitted, quote, typed
 
+# Each value repeats the definitions that it refers to, so a small schema can make a vast grammar.
+_MAX_WRITTEN = 2_000_000
+_MAX_KEYS = 256  # of one object; llguidance gives up, while decoding, on a choice among too many
 _FREE_KEY = r'/[^\x00-\x1f<>"\/]{1,64}/'
 _NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
 # What the parser takes for each type, where a string is allowed too.
@@ -39,6 +42,7 @@ class TaggedArguments:
         self._reserved = tags.prefixes or (tags.end, closer)
         self._text = lark.without(self._reserved)
         self._nested: dict[tuple[Shape, Shape, int], str] = {}
+        self._written = 0
 
     def expression(self) -> str:
         """Raises ValueError if the schema cannot be enforced."""
@@ -51,6 +55,8 @@ class TaggedArguments:
     def _members(self, option: Node, own: Shape, read: Shape, may_be_empty: bool) -> str:
         if unsupported := sorted(option.keys() & {"enum", "patternProperties", "minProperties", "maxProperties"}):
             raise ValueError(f"{unsupported[0]} on an object is not supported in this model's syntax for calls")
+        if len(properties(option)) > _MAX_KEYS:
+            raise ValueError(f"an object may have at most {_MAX_KEYS} properties in this model's syntax for calls")
         _check_exact(option)
         rest, needed = option.get("additionalProperties", True), set(required(option))
         if self._tags.nested:
@@ -84,13 +90,19 @@ class TaggedArguments:
     def _element(self, key: str, own: Shape, read: Shape) -> str:
         """A rule for a key and its value, or "" if no value is possible."""
         lark, tags = self._lark, self._tags
+        if own is own.part():  # anything will do, but another object of a union may say how this key is read
+            own = read
         if not tags.string_key and any(typed(text, read.kinds) != quote(text) for text in read.strings - own.strings):
             raise ValueError("a string in an enum cannot be told from another type that is allowed beside it")
+        self._spend(200 * len(own.options))
         opening = lark.markup(tags.key, key)
         choices = []
-        for index, option in enumerate(own.options):
+        for option in (*own.options, *read.options):
             _check_exact(option)
+        for index, option in enumerate(own.options):
             kind = option["type"]
+            if kind not in read.kinds and not (kind == "integer" and "number" in read.kinds):
+                continue  # would be read as another type
             if tags.nested and own.untyped and kind not in ("string", "object"):
                 continue  # would be read as a string
             if kind == "string":
@@ -103,7 +115,7 @@ class TaggedArguments:
             elif len(option) == 1 and kind in _SCALARS:
                 choices.append(f"{opening} {lark.markup(tags.end, key, after=_SCALARS[kind])}")
             elif self._is_possible(option):
-                value = lark.rule(json_value(standalone(option, self._schema)))
+                value = lark.rule(self._json(option))
                 choices.append(f"{opening} {value} {lark.markup(tags.end, key)}")
         return lark.rule(" | ".join(choices)) if choices else ""
 
@@ -124,15 +136,25 @@ class TaggedArguments:
             return ""
         constraints = string_constraints(option)
         if constraints:
-            check(f"TEXT\nTEXT: {' & '.join(constraints)}")
+            self._lark.check(f"TEXT\nTEXT: {' & '.join(constraints)}")
         if rivals:
             constraints.append(f"~{either(sorted({_LOOKALIKES[kind] for kind in rivals}))}")
         return self._lark.terminal(" & ".join([self._text, *constraints]))
 
+    def _json(self, option: Node) -> str:
+        value = json_value(standalone(option, self._schema))
+        self._spend(len(value))
+        return value
+
+    def _spend(self, characters: int) -> None:
+        self._written += characters
+        if self._written > _MAX_WRITTEN:
+            raise ValueError("it is too large for this model's syntax for calls")
+
     def _is_possible(self, option: Node) -> bool:
         """An optional value may be one that nothing satisfies; its key must not be offered."""
         try:
-            check(json_value(standalone(option, self._schema)))
+            self._lark.check(self._json(option))
         except ValueError as error:
             if "unsatisfiable" not in str(error).lower():
                 raise
