@@ -54,7 +54,7 @@ class Admission:
         self._prefilling = {
             task: waiting
             for task, choices in self._prefilling.items()
-            if (waiting := [choice for choice in choices if not choice._outputs])
+            if (waiting := [choice for choice in choices if not choice.outputs])
         }
         return sum(len(choice.prompt) for choices in self._prefilling.values() for choice in choices)
 

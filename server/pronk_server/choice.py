@@ -36,7 +36,7 @@ class Choice:
         self.sampling = sampling
         self._detokenizer = detokenizer
         self._stops = StopScanner(stops) if stops else None
-        self._outputs = 0
+        self.outputs = 0  # that the engine has given it
         self._characters = 0
 
     def advance(self, output: Output) -> Delta:
@@ -51,8 +51,8 @@ class Choice:
                 text += self._detokenizer.flush()
         offset = self._characters
         self._characters += len(text)
-        self._outputs += 1
-        if self._stops and self._outputs > self.sampling.min_tokens:
+        self.outputs += 1
+        if self._stops and self.outputs > self.sampling.min_tokens:
             text, stopped = self._stops.scan(text)
             if stopped:
                 finish_reason = "stop"
