@@ -10,13 +10,15 @@ import argparse
 import random
 import sys
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from client import Stream, send_together, serving
 
 PARTS = {"prompts": [1024, 13_312], "cached": [13_312, 12_288], "long": [131_072, 13_312], "batches": [1, 16, 64]}
 TOKENS = 128  # timed in each stream
 LONG_REPEATS = 2
+RECORD = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer"}}}
+ENDLESS = {"type": "array", "items": RECORD | {"required": ["name", "age"]}, "minItems": 1000}
 
 
 class Ttft(NamedTuple):
@@ -58,12 +60,26 @@ class Benchmark:
         )
 
     def decode(self, batch: int, context: int) -> None:
-        streams = self._complete([self._ids(context) for _ in range(batch)], TOKENS + 2 * batch + 8)
+        print(f"batch {batch}, context {context}: {self._step_ms(batch, context):.2f} ms a token", flush=True)
+
+    def constrained(self, batch: int, context: int) -> None:
+        """Time per token with and without a JSON schema on one request of the batch, in turns."""
+        schema = {"type": "json_schema", "json_schema": {"schema": ENDLESS}}
+        held = {"response_format": schema, "ignore_eos": False}
+        pairs = [(self._step_ms(batch, context), self._step_ms(batch, context, held)) for _ in range(self._repeats)]
+        (free, beside), ratios = map(median, zip(*pairs, strict=True)), [beside / free for free, beside in pairs]
+        print(
+            f"batch {batch}, context {context}: {free:.2f} ms a token, and {beside:.2f} with one constrained; "
+            f"the pairs' median ratio is {median(ratios):.3f} (range {min(ratios):.3f}-{max(ratios):.3f})",
+            flush=True,
+        )
+
+    def _step_ms(self, batch: int, context: int, first: dict[str, Any] | None = None) -> float:
+        streams = self._complete([self._ids(context) for _ in range(batch)], TOKENS + 2 * batch + 8, first=first)
         # Time only the steps in which the whole batch decodes: after the last prefill, before the first finish.
         begin, end = max(s.arrivals[4] for s in streams), min(s.arrivals[-1] for s in streams)
         windows = [[at for at in stream.arrivals if begin <= at <= end] for stream in streams]
-        step = median((window[-1] - window[0]) / (len(window) - 1) for window in windows)
-        print(f"batch {batch}, context {context}: {step * 1e3:.2f} ms a token", flush=True)
+        return median((window[-1] - window[0]) / (len(window) - 1) for window in windows) * 1e3
 
     def _ttft(self, prefix: list[int], length: int, repeats: int) -> Ttft:
         cached = len(prefix)
@@ -82,9 +98,14 @@ class Benchmark:
     def _ids(self, count: int) -> list[int]:
         return self._rng.choices(range(32_000), k=count)
 
-    def _complete(self, prompts: list[list[int]], max_tokens: int, cached: int = 0) -> list[Stream]:
+    def _complete(
+        self, prompts: list[list[int]], max_tokens: int, cached: int = 0, first: dict[str, Any] | None = None
+    ) -> list[Stream]:
+        """`first` has further fields for the first request."""
         sampling = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 1.0, "top_p": 0.95}
-        streams = send_together(f"{self._url}/v1/completions", [{"prompt": prompt, **sampling} for prompt in prompts])
+        bodies = [{"prompt": prompt, **sampling} for prompt in prompts]
+        bodies[0] |= first or {}
+        streams = send_together(f"{self._url}/v1/completions", bodies)
         for stream in streams:
             assert len(stream.arrivals) == max_tokens
             found = stream.usage["prompt_tokens_details"]["cached_tokens"]
@@ -104,11 +125,14 @@ def main() -> None:
     parser.add_argument("--cached", type=int, nargs=2, metavar=("LENGTH", "CACHED"), help="TTFT, whole pages cached")
     parser.add_argument("--long", type=int, nargs=2, metavar=("LENGTH", "BASE"), help="TTFT for each prompt token")
     parser.add_argument("--batches", type=int, nargs="+", metavar="SIZE", help="time per generated token")
-    parser.add_argument("--context", type=int, default=2048, help="prompt length for --batches")
-    parser.add_argument("--repeats", type=int, default=7, help=f"of each TTFT; at most {LONG_REPEATS} for --long")
+    parser.add_argument("--constrained", type=int, nargs="+", metavar="SIZE", help="the same, beside a JSON schema")
+    parser.add_argument("--context", type=int, default=2048, help="prompt length for those two")
+    parser.add_argument(
+        "--repeats", type=int, default=7, help=f"of each TTFT or pair; at most {LONG_REPEATS} for --long"
+    )
     parser.add_argument("--port", default="8123")
     args, flags = parser.parse_known_args()
-    parts = {name: sizes for name in PARTS if (sizes := getattr(args, name))} or PARTS
+    parts = {name: sizes for name in (*PARTS, "constrained") if (sizes := getattr(args, name))} or PARTS
     url = f"http://127.0.0.1:{args.port}"
 
     with serving([sys.executable, "-m", "pronk_server", "serve", "--port", args.port, *flags], url) as seconds:
@@ -122,6 +146,8 @@ def main() -> None:
             benchmark.long(*parts["long"])
         for batch in parts.get("batches", []):
             benchmark.decode(batch, args.context)
+        for batch in parts.get("constrained", []):
+            benchmark.constrained(batch, args.context)
 
 
 if __name__ == "__main__":

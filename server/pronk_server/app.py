@@ -1,7 +1,9 @@
 """The routes. Whatever can take long runs in a thread, to keep the event loop free."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from msgspec.json import encode
@@ -14,15 +16,16 @@ from pronk_server import edge, openapi
 from pronk_server.admission import Admission
 from pronk_server.auth import ApiKeys
 from pronk_server.chat import ChatJob
-from pronk_server.completions import CompletionJob, is_plain
+from pronk_server.chat_schema import ChatBody
+from pronk_server.completions import CompletionJob
 from pronk_server.errors import ApiError, engine_failed, server_failed
+from pronk_server.job import Job
 from pronk_server.options import ServerOptions
 from pronk_server.replies import reply
-from pronk_server.schema import CompletionBody, DetokenizeBody, TokenizeBody
+from pronk_server.schema import CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 from pronk_server.service import Service
 
-# A body of this size takes about a millisecond to parse. Going to a thread and back can take as long.
-SMALL_BODY_BYTES = 2**17
+B = TypeVar("B", bound=GenerationBody)
 
 
 class App:
@@ -36,8 +39,8 @@ class App:
         for kind in (ApiError, HTTPException, Exception):
             api.add_exception_handler(kind, _error_response)
         # Plain routes skip FastAPI's search for dependencies, which the first token would wait for.
-        api.add_route("/v1/chat/completions", self._chat, ["POST"])
-        api.add_route("/v1/completions", self._complete, ["POST"])
+        api.add_route("/v1/chat/completions", partial(self._generate, ChatBody, ChatJob, 2**11), ["POST"])
+        api.add_route("/v1/completions", partial(self._generate, CompletionBody, CompletionJob, 2**17), ["POST"])
         api.get("/v1/models")(self._models)
         api.get("/health")(self._health)
         api.get("/metrics")(self._metrics)
@@ -65,24 +68,19 @@ class App:
             raise engine_failed(self.service.engine.failure)
         return self.service
 
-    async def _chat(self, request: Request) -> Response:
-        arrival: edge.Arrival = request.state.arrival
-        service = self._ready()
-        self._admission.reserve()
-        job = await asyncio.to_thread(ChatJob, service, arrival.body)
-        self._admission.admit(job)
-        return await reply(job, arrival)
-
-    async def _complete(self, request: Request) -> Response:
+    async def _generate(
+        self, kind: type[B], make: Callable[[Service, B], Job], small_bytes: int, request: Request
+    ) -> Response:
+        """Going to a thread and back can take a millisecond, so a job that takes no longer is made on the loop."""
         arrival: edge.Arrival = request.state.arrival
         service, raw = self._ready(), arrival.body
         self._admission.reserve()
-        if len(raw) > SMALL_BODY_BYTES:
-            job = await asyncio.to_thread(lambda: CompletionJob(service, service.parse(raw, CompletionBody)))
-        elif is_plain(body := service.parse(raw, CompletionBody)):
-            job = CompletionJob(service, body)
+        if len(raw) > small_bytes:
+            job = await asyncio.to_thread(lambda: make(service, service.parse(raw, kind)))
+        elif (body := service.parse(raw, kind)).is_plain:
+            job = make(service, body)
         else:
-            job = await asyncio.to_thread(CompletionJob, service, body)
+            job = await asyncio.to_thread(make, service, body)
         self._admission.admit(job)
         return await reply(job, arrival)
 

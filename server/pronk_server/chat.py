@@ -19,8 +19,7 @@ class ChatJob(Job):
     continues_prompt = False
     default_max_tokens = None
 
-    def __init__(self, service: Service, raw: bytes) -> None:
-        body = service.parse(raw, ChatBody)
+    def __init__(self, service: Service, body: ChatBody) -> None:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
         formats = service.formats_for("messages")

@@ -106,6 +106,10 @@ class ChatBody(GenerationBody, kw_only=True):
         _check_functions(self.declared())
         self._callable()
 
+    @property
+    def is_plain(self) -> bool:
+        return super().is_plain and not (self.tools or self.chat_template_kwargs)
+
     def declared(self) -> list[Function]:
         return [_function_of(tool, f"tools[{index}]") for index, tool in enumerate(self.tools or ())]
 

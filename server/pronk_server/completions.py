@@ -90,13 +90,6 @@ class CompletionJob(Job):
         return _Echo(text, [max(start - added, 0) for start in starts])
 
 
-def is_plain(body: CompletionBody) -> bool:
-    """Whether the job is one choice for one prompt of token ids, and so takes less time to make than to parse."""
-    has_ids = isinstance(body.prompt, list) and isinstance(body.prompt[0], int)
-    slow = body.echo or body.logit_bias or body.stop_token_ids or body.response_format
-    return has_ids and body.n in (None, 1) and not slow
-
-
 def _split_prompts(body: CompletionBody) -> list[str | list[int]]:
     prompts: list[str | list[int]]
     if isinstance(body.prompt, str):

@@ -21,6 +21,8 @@ _OTHERS = bytes(set(range(256)) - set(b'[]{}:,"'))
 
 
 def check_nesting(raw: bytes) -> None:
+    if len(raw) <= MAX_KEYS and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
+        return  # the usual case, which the first token waits for
     depth = 0
     counts = Counter[bytes]()
     for marks in _punctuation(raw):

@@ -76,6 +76,11 @@ class GenerationBody(Body, kw_only=True):
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks for one choice, and for nothing that is slow to set up."""
+        return self.n in (None, 1) and not (self.logit_bias or self.stop_token_ids or self.response_format)
+
 
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | Annotated[list[Count | str | list[Count]], Meta(min_length=1)]
@@ -84,6 +89,10 @@ class CompletionBody(GenerationBody, kw_only=True):
     add_special_tokens: bool | None = None
     suffix: str | None = None
     best_of: Count | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return super().is_plain and isinstance(self.prompt, list) and isinstance(self.prompt[0], int) and not self.echo
 
 
 class TokenizeBody(Body, kw_only=True):
