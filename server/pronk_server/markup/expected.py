@@ -17,6 +17,7 @@ class Expected:
     must_call: bool = False
     parallel: bool = True  # otherwise one call at the most
     content_schema: dict[str, Any] | None = None  # if the content must be JSON
+    declared: bool = False  # the request has tools, even if none may be called
 
     @property
     def enforced(self) -> bool:
