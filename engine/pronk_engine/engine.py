@@ -64,12 +64,12 @@ class Engine:
         """Why the engine stopped by itself. None while it runs, and after a plain `close`."""
         return None if self._ended == _CLOSED else self._ended
 
-    def use_tokenizer(self, text: str, eos_token_ids: Sequence[int] = ()) -> frozenset[int]:
+    def use_tokenizer(self, text: str, eos_token_ids: Sequence[int] | None = None) -> frozenset[int]:
         """Lets requests have grammars. `text` is that of a tokenizer.json; ValueError if llguidance cannot use it.
 
-        `eos_token_ids` may end a reply, beside the model's own. Returns the tokens that a grammar must name by id.
+        `eos_token_ids` end a constrained reply, by default the model's. Returns the tokens that match no text.
         """
-        ends = (*self.capacity.eos_token_ids, *eos_token_ids)
+        ends = self.capacity.eos_token_ids if eos_token_ids is None else tuple(eos_token_ids)
         self._outbox.put([UseTokenizer(text, ends)])
         self._grammars = Grammars(text, self.capacity.vocab_size, ends)
         return self._grammars.special

@@ -1,8 +1,10 @@
 """Compiles grammars with llguidance, and follows a reply through one."""
 
+import threading
 import time
 from collections.abc import Sequence
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -10,6 +12,20 @@ from pronk_engine.errors import InvalidRequest
 
 KEPT = 32  # compiled grammars: an agent sends the same one at every turn
 LONGEST_REASON = 500
+THREADS = 4  # so that one slow grammar holds up no other
+STACK_BYTES = 2**29  # of address space. llguidance recurses as deeply as a grammar nests, and an overflow is fatal
+LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)  # each tool or optional key takes a few items
+
+
+@cache
+def compilers() -> ThreadPoolExecutor:
+    """The threads to compile on."""
+    pool, started = ThreadPoolExecutor(THREADS, "grammar"), threading.Barrier(THREADS)
+    usual = threading.stack_size(STACK_BYTES)
+    for _ in range(THREADS):  # a busy pool starts another thread, so all start now
+        pool.submit(started.wait)
+    threading.stack_size(usual)
+    return pool
 
 
 class Constraint:
@@ -55,7 +71,7 @@ class Grammars:
         return self._start(grammar).copy()
 
     def _compile(self, grammar: str) -> Constraint:
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         constraint = Constraint(matcher, self._tokenizer.eos_tokens)
         constraint.mask()  # the first is the slowest, and fails if the grammar did
         return constraint

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from pronk_engine.grammar import compilers
 from pronk_server import edge, openapi
 from pronk_server.admission import Admission
 from pronk_server.auth import ApiKeys
@@ -75,12 +76,14 @@ class App:
         arrival: edge.Arrival = request.state.arrival
         service, raw = self._ready(), arrival.body
         self._admission.reserve()
-        if len(raw) > small_bytes:
-            job = await asyncio.to_thread(lambda: make(service, service.parse(raw, kind)))
-        elif (body := service.parse(raw, kind)).is_plain:
+        small = len(raw) <= small_bytes
+        body = service.parse(raw, kind) if small else await asyncio.to_thread(service.parse, raw, kind)
+        if small and body.is_plain:
             job = make(service, body)
         else:
-            job = await asyncio.to_thread(make, service, body)
+            # Schemas wait for threads of their own, so that slow ones hold up no other kind of request.
+            threads = compilers() if body.has_schemas else None
+            job = await asyncio.get_running_loop().run_in_executor(threads, make, service, body)
         self._admission.admit(job)
         return await reply(job, arrival)
 

@@ -23,8 +23,12 @@ class ChatJob(Job):
         if body.top_logprobs and not body.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
         formats = service.formats_for("messages")
+        schema = content_schema(body.response_format)
         text, thinking = formats.prompter.render(body)
-        expected = body.expected(thinking, content_schema(body.response_format))
+        expected = body.expected(thinking, schema)
+        if expected.enforced and body.continue_final_message and body.messages[-1].content:
+            message = "An enforced format starts at the reply's beginning, so `continue_final_message` cannot apply."
+            raise ApiError(message, "continue_final_message")
         super().__init__(
             service,
             body,

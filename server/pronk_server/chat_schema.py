@@ -107,6 +107,11 @@ class ChatBody(GenerationBody, kw_only=True):
         self._callable()
 
     @property
+    def has_schemas(self) -> bool:
+        strict = any(function.get("strict") for function in self.declared())
+        return super().has_schemas or strict or self.tool_choice not in (None, "auto", "none")
+
+    @property
     def is_plain(self) -> bool:
         return super().is_plain and not (self.tools or self.chat_template_kwargs)
 
@@ -118,7 +123,8 @@ class ChatBody(GenerationBody, kw_only=True):
         tools = tuple(Tool(each["name"], each.get("parameters") or {}, bool(each.get("strict"))) for each in functions)
         named = isinstance(self.tool_choice, ToolChoice) and self.tool_choice.type != "allowed_tools"
         # OpenAI calls a named function exactly once.
-        return Expected(thinking, tools, must_call, self.parallel_tool_calls is not False and not named, content_schema)
+        parallel = self.parallel_tool_calls is not False and not named
+        return Expected(thinking, tools, must_call, parallel, content_schema, declared=bool(self.tools))
 
     def _callable(self) -> tuple[list[Function], bool]:
         """The functions that `tool_choice` leaves, and whether one of them must be called."""
@@ -149,7 +155,7 @@ def _check_message(message: Message, param: str) -> None:
     given = [field for field in ("tool_calls", "reasoning", "reasoning_content", "refusal") if getattr(message, field)]
     if given and message.role != "assistant":
         raise ApiError(f"`{param}.{given[0]}` belongs on an assistant's message.", f"{param}.{given[0]}")
-    if message.content is None and not given:
+    if message.content is None and message.role != "assistant":  # some clients keep an empty reply as null
         raise _required(f"{param}.content")
     if message.role == "tool" and message.tool_call_id is None:
         raise _required(f"{param}.tool_call_id")

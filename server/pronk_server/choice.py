@@ -19,7 +19,7 @@ class Delta(Struct, gc=False):
     logprobs: Logprobs | None
     finish_reason: FinishReason | None
     prefill: Prefill | None  # on the choice's first delta alone
-    cut: bool  # a limit or a stop string ended the choice, and not the model
+    cut: bool  # a limit or one of the client's stops ended the choice, and not the model
 
 
 class Choice:
@@ -30,12 +30,14 @@ class Choice:
         sampling: SamplingParams,
         detokenizer: Detokenizer | None,
         stops: list[str],
+        stop_tokens: frozenset[int],
     ) -> None:
         self.index = index
         self.prompt = prompt
         self.sampling = sampling
         self._detokenizer = detokenizer
         self._stops = StopScanner(stops) if stops else None
+        self._stop_tokens = stop_tokens  # the client's own, which are no EOS
         self.outputs = 0  # that the engine has given it
         self._characters = 0
 
@@ -58,5 +60,5 @@ class Choice:
                 finish_reason = "stop"
             elif finish_reason:
                 text += self._stops.held
-        cut = stopped or finish_reason == "length"
+        cut = stopped or finish_reason == "length" or output.token in self._stop_tokens
         return Delta(self.index, output.token, text, offset, output.logprobs, finish_reason, output.prefill, cut)

@@ -4,7 +4,10 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from msgspec.json import encode
+
 from pronk_engine import Engine
+from pronk_server.chat_schema import MAX_TOOL_BYTES
 from pronk_server.errors import ApiError
 from pronk_server.markup.expected import Expected
 from pronk_server.markup.grammar import SchemaError, reply_grammar
@@ -23,6 +26,9 @@ def content_schema(wanted: ResponseFormat | None) -> dict[str, Any] | None:
         return {"type": "object"}
     if wanted.json_schema is None or wanted.json_schema.schema is None:
         raise ApiError("`response_format.json_schema.schema` is required.", "response_format.json_schema.schema")
+    if (size := len(encode(wanted.json_schema))) > MAX_TOOL_BYTES:
+        message = f"`response_format` is {size} bytes of JSON, over the limit of {MAX_TOOL_BYTES}."
+        raise ApiError(message, "response_format")
     return wanted.json_schema.schema
 
 
@@ -33,7 +39,7 @@ class Formats:
         tokenizer: Tokenizer,
         template_kwargs: dict[str, Any] | None,
         engine: Engine,
-        further_eos: tuple[int, ...],
+        eos: tuple[int, ...],
     ) -> None:
         self.prompter = Prompter(tokenizer, family, template_kwargs)
         self.syntax = SYNTAXES[family]
@@ -44,7 +50,8 @@ class Formats:
         self._special: dict[str, int] = {}
         self._obstacle: str | None = None
         try:
-            special = engine.use_tokenizer(tokenizer.backend.to_str(), further_eos)
+            known = [token for token in eos if token in tokenizer.ids]  # a borrowed tokenizer may lack the model's
+            special = engine.use_tokenizer(tokenizer.backend.to_str(), known)
             self._special = {text: token for text, token in added.items() if token in special}
         except ValueError as error:
             self._obstacle = f"Replies cannot be constrained, since llguidance cannot use this tokenizer: {error}"

@@ -38,8 +38,9 @@ class Job(ABC):
         grammar: str | None = None,
         printed: frozenset[int] | None = None,
     ) -> None:
-        if body.structured_outputs:
-            raise unsupported("vLLM's own way to ask for a `response_format`", "structured_outputs")
+        for field in ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"):
+            if getattr(body, field):
+                raise unsupported("vLLM's own way to ask for a `response_format`", field)
         if body.stop:
             service.tokenizer_for("stop")
         self.service = service
@@ -94,13 +95,14 @@ class Job(ABC):
     def _add_choices(self, prompt: list[int], sampling: SamplingParams, printed: frozenset[int] | None) -> None:
         packed = self._check(prompt, sampling)
         stops = [self.body.stop] if isinstance(self.body.stop, str) else self.body.stop or []
+        stop_tokens = frozenset(self.body.stop_token_ids or ()).difference(self.service.eos)
         tokenizer = self.service.tokenizer
         for sample in range(self.n):
             seeded = replace(sampling, seed=choice_seed(sampling.seed, sample))
             detokenizer = (
                 Detokenizer(tokenizer, prompt if self.continues_prompt else (), printed) if tokenizer else None
             )
-            self.choices.append(Choice(len(self.choices), packed, seeded, detokenizer, stops))
+            self.choices.append(Choice(len(self.choices), packed, seeded, detokenizer, stops, stop_tokens))
 
     def _check(self, prompt: list[int], sampling: SamplingParams) -> Sequence[int]:
         try:

@@ -74,12 +74,22 @@ class GenerationBody(Body, kw_only=True):
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: dict[str, Any] | None = None
+    # Refused, since to ignore them would give free text where a format was asked for.
+    structured_outputs: Any = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+
+    @property
+    def has_schemas(self) -> bool:
+        """Whether a grammar may have to be compiled."""
+        return self.response_format is not None and self.response_format.type != "text"
 
     @property
     def is_plain(self) -> bool:
         """Whether it asks for one choice, and for nothing that is slow to set up."""
-        return self.n in (None, 1) and not (self.logit_bias or self.stop_token_ids or self.response_format)
+        return self.n in (None, 1) and not (self.logit_bias or self.stop_token_ids or self.has_schemas)
 
 
 class CompletionBody(GenerationBody, kw_only=True):

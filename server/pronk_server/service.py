@@ -35,7 +35,8 @@ class Service:
         # A fine-tune's end of turn is often named by its tokenizer alone, and the engine reads only the configs.
         eos, capacity = tokenizer.eos_token_id if tokenizer else None, engine.capacity
         self.further_eos = () if eos is None or eos in capacity.eos_token_ids or eos >= capacity.vocab_size else (eos,)
-        self._formats = tokenizer and Formats(family, tokenizer, template_kwargs, engine, self.further_eos)
+        self.eos = (*capacity.eos_token_ids, *self.further_eos)
+        self._formats = tokenizer and Formats(family, tokenizer, template_kwargs, engine, self.eos)
         self.created = int(time.time())
         self.metrics = Metrics(name, engine)
         self.relay = Relay()

@@ -88,6 +88,15 @@ def test_a_bad_grammar_fails_alone(engine):
         engine.check([1], SamplingParams(grammar='start: "a"', ignore_eos=True))
 
 
+def test_a_grammar_too_deep_for_an_ordinary_stack_does_not_kill_the_scheduler(engine):
+    links = {f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}]} for i in range(3000)} | {"d3000": {"const": 1}}
+    grammar = "start: %json " + json.dumps({"$defs": links, "$ref": "#/$defs/d0"})
+
+    [reply] = engine.generate([[1]], SamplingParams(grammar=grammar))
+
+    assert reply.finish_reason == "stop"
+
+
 def test_requests_aborted_while_they_compile_leave_nothing(engine):
     outputs = SimpleQueue()
     for count in range(300):

@@ -51,9 +51,8 @@ class ScriptedEngine:
         running = min(len(self._open), self.capacity.max_num_seqs)
         return Stats(running, len(self._open) - running, running * 5, preemptions=3, prefix_queries=40, prefix_hits=16)
 
-    def use_tokenizer(self, text, eos_token_ids=()):
-        ends = (*self.capacity.eos_token_ids, *eos_token_ids)
-        self._grammars, special = _grammars(text, self.capacity.vocab_size, ends)
+    def use_tokenizer(self, text, eos_token_ids):
+        self._grammars, special = _grammars(text, self.capacity.vocab_size, tuple(eos_token_ids))
         return special
 
     def check(self, prompt, sampling):

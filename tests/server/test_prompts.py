@@ -3,7 +3,7 @@
 import json
 import random
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -343,14 +343,15 @@ def test_tool_choice_resolves_to_what_the_reply_may_be():
         return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named("now"), named("now")]}}
 
     assert body_of(tools=[]).expected(True, SKU) == Expected(thinking=True, content_schema=SKU)
-    assert expected("none") == Expected()
-    assert expected(None) == expected("auto") == Expected(tools=(find, now))
-    assert expected("required", parallel_tool_calls=False) == Expected(
+    declared = partial(Expected, declared=True)
+    assert expected("none") == declared()
+    assert expected(None) == expected("auto") == declared(tools=(find, now))
+    assert expected("required", parallel_tool_calls=False) == declared(
         tools=(find, now), must_call=True, parallel=False
     )
-    assert expected(named("find")) == Expected(tools=(find,), must_call=True, parallel=False)
-    assert expected(allowed("auto")) == Expected(tools=(now,))
-    assert expected(allowed("required")) == Expected(tools=(now,), must_call=True)
+    assert expected(named("find")) == declared(tools=(find,), must_call=True, parallel=False)
+    assert expected(allowed("auto")) == declared(tools=(now,))
+    assert expected(allowed("required")) == declared(tools=(now,), must_call=True)
 
 
 def tool(name="f", **fields):
@@ -368,7 +369,7 @@ ARGUMENTS = "messages[0].tool_calls[0].function.arguments"
         ({"messages": [says("function", "a", name="f")]}, "messages[0].role"),
         ({"messages": [says("assistant", None, function_call={"name": "f"})]}, "messages[0].function_call"),
         ({"messages": [says("assistant", None, audio={"id": "a"})]}, "messages[0].audio"),
-        ({"messages": [says("assistant", None, tool_calls=[])]}, "messages[0].content"),
+        ({"messages": [says("user", None, tool_calls=[])]}, "messages[0].content"),
         ({"messages": [says("user", [{"type": "file", "file": {}}])]}, "messages[0].content[0]"),
         ({"messages": [says("user", "a", reasoning="b")]}, "messages[0].reasoning"),
         ({"messages": [says("assistant", "a", reasoning="b", reasoning_content="c")]}, "messages[0].reasoning"),

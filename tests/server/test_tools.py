@@ -1,10 +1,12 @@
 """Reasoning and tool calls on the wire, from a scripted engine that writes as GLM does."""
 
 import json
+import threading
 
 import pytest
 from transformers import AutoTokenizer
 
+from pronk_engine.grammar import THREADS, compilers
 from pronk_server.tokenizer import Tokenizer
 from tests.server.client import CHAT, HELLO, SMOLLM2
 from tests.server.scripted import scripted
@@ -22,6 +24,7 @@ MARKERS = [
 ]
 PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}, "mode": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("write", "write_all")]
+NEWLINE = 198
 POEM = 'Roses are red,\n<b>violets</b> are "blue". ' * 3
 
 
@@ -108,7 +111,14 @@ def test_parallel_calls_can_be_turned_off(client, say):
     assert choice.message.content is None
 
 
-@pytest.mark.parametrize(("limit", "reason"), [({"max_tokens": 15}, "length"), ({"stop": "violets"}, "stop")])
+@pytest.mark.parametrize(
+    ("limit", "reason"),
+    [
+        ({"max_tokens": 15}, "length"),
+        ({"stop": "violets"}, "stop"),
+        ({"extra_body": {"stop_token_ids": [NEWLINE]}}, "stop"),
+    ],
+)
 def test_a_call_that_is_cut_short_cannot_be_mistaken_for_a_whole_one(client, say, limit, reason):
     say(f"</think>{call('write', text=POEM)}")
 
@@ -117,6 +127,31 @@ def test_a_call_that_is_cut_short_cannot_be_mistaken_for_a_whole_one(client, say
     assert choice.finish_reason == reason
     with pytest.raises(json.JSONDecodeError):
         json.loads(choice.message.tool_calls[0].function.arguments)
+
+
+def test_a_response_schema_is_shown_to_the_model(client, say, glm_tokenizer):
+    engine = say("</think>1")
+    wanted = {"name": "n", "description": "A count", "schema": {"type": "integer", "description": "of legs"}}
+
+    client.chat([*HELLO, {"role": "assistant"}, *HELLO], response_format={"type": "json_schema", "json_schema": wanted})
+
+    prompt = glm_tokenizer.decode(engine.submitted[0][0])
+    assert "A count" in prompt
+    assert json.dumps(wanted["schema"]) in prompt
+
+
+def test_slow_schemas_hold_up_no_other_request(client, say):
+    say("</think>Hi")
+    released = threading.Event()
+    for _ in range(THREADS):
+        compilers().submit(released.wait, 60)
+    waiting = [client.begin(CHAT, messages=HELLO, response_format={"type": "json_object"}) for _ in range(40)]
+
+    assert client.chat(tools=TOOLS, timeout=30).choices[0].message.content == "Hi"
+
+    for connection in waiting:
+        connection.close()
+    released.set()
 
 
 def test_only_requests_that_ask_for_a_guarantee_get_a_grammar(client, say):

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from queue import SimpleQueue
 
-from pronk_engine.grammar import Constraint, Grammars
+from pronk_engine.grammar import Constraint, Grammars, compilers
 from pronk_engine.messages import Submit
-
-THREADS = 4  # so that one slow grammar holds up no other
 
 
 class Compiler:
@@ -16,7 +14,6 @@ class Compiler:
 
     def __init__(self) -> None:
         self.grammars: Grammars | None = None
-        self._pool = ThreadPoolExecutor(THREADS, "grammar")
         self._open: dict[int, Future[Constraint]] = {}
         self._done: SimpleQueue[Submit] = SimpleQueue()
         self._bell = os.eventfd(0)  # counts the entries of `_done`
@@ -29,7 +26,7 @@ class Compiler:
 
     def add(self, submit: Submit) -> None:
         assert self.grammars is not None and submit.sampling.grammar is not None
-        self._open[submit.request_id] = future = self._pool.submit(self.grammars.start, submit.sampling.grammar)
+        self._open[submit.request_id] = future = compilers().submit(self.grammars.start, submit.sampling.grammar)
         future.add_done_callback(lambda _: self._ring(submit))
 
     def abort(self, request_id: int) -> None:

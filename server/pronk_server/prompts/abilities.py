@@ -12,6 +12,7 @@ _SYSTEM, _USER = {"role": "system", "content": "Be brief."}, {"role": "user", "c
 _REPLY = {"role": "assistant", "content": "Hello."}
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": _WORD, "description": "Looks up", "parameters": _PARAMETERS}}]
+_FORMAT = {"type": "json_schema", "json_schema": {"name": "city", "schema": {"description": _WORD}}}
 _CALL = {"id": _ID, "type": "function", "function": {"name": "find", "arguments": {"city": _WORD}}}
 
 
@@ -23,6 +24,7 @@ class Abilities(NamedTuple):
     tools: bool  # lists them, and teaches the family's way to call them
     instruction: bool  # teaches it even beside the client's system message
     calls: bool  # shows earlier calls in the family's syntax, and their results
+    response_format: bool
     own_ending: bool  # the prompt ends in the template's words, not the user's
 
 
@@ -49,5 +51,6 @@ def probe(template: Template, variables: Variables, call_start: str) -> Abilitie
         tools=instruction or has_calls(render(_USER, tools=_TOOLS)),
         instruction=instruction,
         calls=has_calls(history) and _RESULT in history,
+        response_format=_WORD in render(_USER, response_format=_FORMAT),
         own_ending=not render(_USER | marked).rstrip().endswith(_WORD),
     )

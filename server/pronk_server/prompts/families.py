@@ -16,7 +16,6 @@ from pronk_server.prompts.template import Template
 class Family:
     model_types: tuple[str, ...] = ()
     architectures: tuple[str, ...] = ()  # how their names begin
-    think_tags: tuple[str, str] = ("<think>", "</think>")
     nearest_effort: Mapping[str, str] = field(default_factory=dict)  # for the levels that the model lacks
     # A pattern. A template without it teaches calls that the family's parser would not recognise.
     call_start: str = ""
@@ -37,7 +36,6 @@ FAMILIES = {
     "minimax": Family(
         model_types=("minimax_m3", "minimax_m3_vl", "minimax_m3_vl_text"),
         architectures=("MiniMaxM3",),
-        think_tags=("<mm:think>", "</mm:think>"),
     ),
     "deepseek": Family(
         model_types=("deepseek_v4", "deepseek_ref"),

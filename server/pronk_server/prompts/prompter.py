@@ -8,13 +8,15 @@ import msgspec
 from pronk_engine import StartupError
 from pronk_server.chat_schema import ChatBody
 from pronk_server.errors import ApiError
+from pronk_server.markup.syntax import SYNTAXES
 from pronk_server.prompts import rewriting
 from pronk_server.prompts.abilities import probe
 from pronk_server.prompts.budget import JsonBudget
 from pronk_server.prompts.families import FAMILIES
 from pronk_server.prompts.switches import SWITCHES, Switches
-from pronk_server.prompts.template import Template, Turn, Variables
+from pronk_server.prompts.template import Template, Turn, Variables, paragraphs, to_json
 from pronk_server.prompts.turns import turns_of
+from pronk_server.schema import ResponseFormat
 from pronk_server.tokenizer import Tokenizer
 
 
@@ -26,6 +28,7 @@ class Prompt(NamedTuple):
 class Prompter:
     def __init__(self, tokenizer: Tokenizer, family: str, default_kwargs: dict[str, Any] | None = None) -> None:
         self._family = FAMILIES[family]
+        self._think_tags = SYNTAXES[family].think or SYNTAXES["plain"].think
         ours = None if tokenizer.has_template else self._family.template
         self._template: Template = ours or tokenizer.apply_template
         self._reserved = tokenizer.reserved_variables
@@ -41,6 +44,8 @@ class Prompter:
         budget = JsonBudget()
         variables = self._variables(body, budget)
         turns = turns_of(body.messages, budget)
+        if not self._can.response_format and (description := _describe(body.response_format)):
+            rewriting.add_to_system(turns, description)
         if tools := _tools(body, budget):
             variables |= self._offer(tools, turns)
         if body.continue_final_message:
@@ -48,7 +53,7 @@ class Prompter:
         opens_turn = body.add_generation_prompt is not False
         text = self._template(self._fit(turns), variables | {"add_generation_prompt": opens_turn})
         # Any message may quote the tag, so it counts only where the template itself wrote it.
-        return Prompt(text, opens_turn and self._can.own_ending and text.rstrip().endswith(self._family.think_tags[0]))
+        return Prompt(text, opens_turn and self._can.own_ending and text.rstrip().endswith(self._think_tags[0]))
 
     def _variables(self, body: ChatBody, budget: JsonBudget) -> Variables:
         kwargs = body.chat_template_kwargs or {}
@@ -81,7 +86,7 @@ class Prompter:
 
     def _fit(self, turns: list[Turn]) -> list[Turn]:
         if self._can.reasoning:
-            rewriting.separate_reasoning(turns, self._family.think_tags)
+            rewriting.separate_reasoning(turns, self._think_tags)
         else:
             rewriting.spell_reasoning(turns)
         if not self._can.names:
@@ -110,6 +115,13 @@ class Prompter:
             message = "`continue_final_message` has nothing to continue: the chat template leaves that text out."
             raise ApiError(message, "continue_final_message")
         return Prompt(text, mark in turns[-1].get("reasoning_content", ""))
+
+
+def _describe(wanted: ResponseFormat | None) -> str:
+    """A grammar gives the reply its shape, but the model needs to know what the keys mean."""
+    if not (wanted and wanted.type == "json_schema" and (given := wanted.json_schema)):
+        return ""
+    return paragraphs(given.description or "", f"Reply in JSON, by this schema: {to_json(given.schema)}")
 
 
 def _tools(body: ChatBody, budget: JsonBudget) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from pronk_server.prompts.template import Turn, paragraphs
 _MOVED = "moved"  # marks a turn that has become the user's
 
 
-def separate_reasoning(turns: list[Turn], tags: tuple[str, str]) -> None:
+def separate_reasoning(turns: list[Turn], tags: tuple[str, ...]) -> None:
     """Some clients send reasoning back at the start of the content, between its tags.
 
     Templates look for it only if `reasoning_content` is absent, and then lose text around tags that are merely quoted.
