@@ -68,7 +68,6 @@ def parse(family, expected, pieces, cut=False):
             calls[-1][1] += piece
         else:
             text[kind] += piece
-    assert parser.calls == len(calls)
     return Reply(text["reasoning"], text["content"], tuple(map(tuple, calls)))
 
 

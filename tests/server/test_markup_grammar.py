@@ -1,10 +1,17 @@
 import json
 import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
 import numpy as np
 import pytest
+from pydantic import BaseModel, Field
 
+from pronk_server.markup import limits
 from pronk_server.markup.expected import Expected, Tool
 from pronk_server.markup.grammar import SchemaError, reply_grammar
 from pronk_server.markup.strings import FORMATS
@@ -32,7 +39,16 @@ DOG = strict_record(kind={"const": "dog"}, tag=BIG)
 TREE = strict_record(name=SHORT, children=array({"$ref": "#/$defs/tree"}, maxItems=1))
 SCHEMAS = {
     "none": record(),
-    "anything": {},
+    "anything": {"type": "object"},
+    "generated": strict_record(
+        a={"anyOf": [{"not": {}}, SHORT]},
+        b={"type": "object", "propertyNames": STRING, "additionalProperties": BIG},
+        c=SHORT | {"format": "path"},
+        d=INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1},
+        e={"type": "number", "minimum": 5e-324, "maximum": 1.797e308},
+        f=STRING | {"maxLength": 2**53 - 1},
+    )
+    | {"$schema": "http://json-schema.org/schema#"},
     "scalars": strict_record(s=STRING, i=INTEGER, n={"type": "number"}, b={"type": "boolean"}, z=NULL),
     "optional": record(["b"], a=SHORT, b=BIG, ab=STRING, never=False, impossible=SHORT | {"minLength": 5}),
     "unions": strict_record(
@@ -46,11 +62,13 @@ SCHEMAS = {
         b={"enum": [1, 2.5, None, True, "x"]},
         c={"const": "42"},
         d={"enum": ["a", "abcd"], "maxLength": 2},
+        e={"enum": ["ab", "b", "c"], "pattern": "^a|c"},
     ),
     "strings": strict_record(
         a={"type": "string", "pattern": r"^[a-c/]\d{2}$|^x$"},
         b={"type": "string", "pattern": "4", "maxLength": 3},
         c={"type": "string", "format": "ipv4"},
+        d={"type": "string", "minLength": 10, "maxLength": 5000},
     ),
     "lists": strict_record(
         a=array(array(BIG, maxItems=2), minItems=1, maxItems=2),
@@ -229,7 +247,7 @@ BAD_SCHEMAS = {
     "asks_for_leniency": record(a=array(STRING, uniqueItems=True)) | {"x-guidance": {"lenient": True}},
     "overlapping_one_of": record(a={"oneOf": [STRING, SHORT]}),
     "one_of_open_objects": {"oneOf": [record(["a"], a=STRING), record(b=STRING)]},
-    "unknown_format": record(a={"type": "string", "format": "colour"}),
+    "union_with_itself": {"anyOf": [{"$ref": "#"}]},
     "lookahead": record(a={"type": "string", "pattern": "(?=a)"}),
     "unsatisfiable": record(["a"], a=False),
     "dangling_reference": record(a={"$ref": "#/$defs/a"}),
@@ -272,3 +290,150 @@ def test_an_object_too_wide_to_decode_is_refused_beforehand():
     assert walks("glm", True, expected(256))
     with pytest.raises(SchemaError, match="at most 256 properties"):
         vocabulary("glm", True).matcher(expected(257))
+
+
+def calling(schema, strict=False):
+    return Expected(tools=(Tool("f", schema, strict),), must_call=True, parallel=False)
+
+
+def takes(schema, arguments, strict=False):
+    text = f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': arguments})}\n</tool_call>"
+    return vocabulary("plain", True).accepts(calling(schema, strict), text)
+
+
+def test_no_parameters_means_no_arguments_and_an_empty_object_within_is_a_map():
+    assert takes({}, {}) and not takes({}, {"a": 1}) and not takes({}, {"a": 1}, strict=True)
+    assert not takes(record(), {"a": 1})
+    assert takes(record(headers=record()), {"headers": {"a": 1}})
+
+
+def test_a_tool_that_is_not_strict_loses_only_what_cannot_be_enforced():
+    schema = record(
+        ["a", "b"],
+        a=array(BIG, uniqueItems=True, maxItems=2),
+        b=STRING | {"pattern": "^x$"},
+        c=SHORT | {"pattern": "(?=a)"},
+        d={"oneOf": [SHORT, SHORT]},
+    )
+    good = {"a": [100, 100], "b": "x", "c": "z", "d": "z"}
+
+    assert takes(schema, good)
+    assert not any(takes(schema, good | bad) for bad in ({"a": [1]}, {"b": "y"}, {"c": "long"}, {"d": 1}))
+    for family in ("glm", "minimax", "deepseek", "plain"):
+        for _, reply in walks(family, True, calling(schema | {"minProperties": 1})):
+            assert reply.decoded()[2][0][1]["b"] == "x"
+
+
+class Leaf(BaseModel):
+    kind: Literal["leaf"] = "leaf"
+
+
+class Fork(BaseModel):
+    kind: Literal["fork"] = "fork"
+    child: Annotated["Leaf | Fork", Field(discriminator="kind")]
+
+
+def test_a_discriminator_makes_its_tag_required_even_in_a_recursive_model():
+    schema = Fork.model_json_schema()
+
+    assert takes(schema, {"child": {"kind": "fork", "child": {"kind": "leaf"}}}, strict=True)
+    assert not takes(schema, {"child": {}}, strict=True)
+    for family in ("glm", "minimax"):
+        for _, reply in walks(family, True, calling(schema, strict=True)):
+            Fork.model_validate(reply.decoded()[2][0][1])
+
+
+def test_a_tuple_is_enforced_as_older_drafts_spell_it():
+    schema = record(a=array([BIG, SHORT], maxItems=2)) | {"$schema": "http://json-schema.org/draft-07/schema#"}
+
+    assert takes(schema, {"a": [100, "a"]}, strict=True) and not takes(schema, {"a": ["a"]}, strict=True)
+
+
+def link(index):
+    return {"$ref": f"#/$defs/{index}"}
+
+
+def chain(length, wrap):
+    return link(0) | {"$defs": {str(i): wrap(link(i + 1)) for i in range(length)} | {str(length): STRING}}
+
+
+def wide(count, prefix="p"):
+    return record(**{f"{prefix}{index}": {} for index in range(count)})
+
+
+# No path from the top is deep unless it turns back up the tree, as llguidance's may if it starts elsewhere.
+TANGLE = {str(i): record(up=link(i // 2), a=link(2 * i % 256), b=link((2 * i + 1) % 256)) for i in range(256)}
+REFUSALS = {
+    "objects": (chain(1000, lambda inner: record(["a"], a=inner)), "400 levels"),
+    "unions": (chain(3000, lambda inner: {"anyOf": [inner, NULL]}), "400 levels"),
+    "references": (chain(3000, lambda inner: inner), "400 levels"),
+    "tangle": (link(0) | {"$defs": TANGLE}, "400 levels"),
+    "targets": (
+        record(**{str(i): link(i) for i in range(1001)}) | {"$defs": {str(i): {} for i in range(1001)}},
+        "1000 targets",
+    ),
+    "properties": (wide(30_000), "2000 properties in one"),
+    "required": ({"required": list(wide(30_000)["properties"])}, "2000 properties in one"),
+    "constant": ({"const": wide(30_000)["properties"]}, "2000 properties in one"),
+    "intersection": ({"allOf": [wide(2000, prefix) for prefix in "abcd"]}, "6000 properties in all"),
+    "copies": ({"anyOf": [link(0)] * 20, "$defs": {"0": wide(2000)}}, "6000 properties in all"),
+    "merges": ({"anyOf": [link(0) | {"type": "object"}] * 99, "$defs": {"0": wide(99)}}, "6000 properties in all"),
+    "enum": ({"enum": list(range(10_001))}, "10000 enum values"),
+    "branches": ({"oneOf": [{"const": i} for i in range(1001)]}, "1000 schemas in one oneOf"),
+    "circle": ({"anyOf": [{"$ref": "#"}]}, "leads back to itself"),
+    "pattern": (record(a=STRING | {"pattern": "[a"}), "unclosed character class$"),
+    "overlap": (record(a={"oneOf": [CAT, CAT], "discriminator": {"propertyName": "kind"}}), "may overlap; use anyOf"),
+}
+
+
+@pytest.mark.parametrize(("schema", "reason"), REFUSALS.values(), ids=REFUSALS)
+def test_a_refusal_is_quick_and_gives_its_reason(schema, reason):
+    start = time.thread_time()
+    for expected in (Expected(content_schema=schema), calling(schema, strict=True)):
+        with pytest.raises(SchemaError, match=reason):
+            reply_grammar(SYNTAXES["glm"], expected, {})
+
+    assert time.thread_time() - start < 1
+
+
+ON_A_SMALL_STACK = """
+import json, sys, threading
+from concurrent.futures import ThreadPoolExecutor
+from pronk_server.markup.expected import Expected
+from tests.server.markup import vocabulary
+
+def start(schema):
+    matcher = vocabulary("plain", False).matcher(Expected(content_schema=schema))
+    matcher.compute_bitmask()
+    assert not matcher.is_error(), matcher.get_error()
+
+threading.stack_size(2 << 20)
+list(ThreadPoolExecutor(1).map(start, json.load(sys.stdin)))
+"""
+
+
+def test_schemas_at_the_limits_compile_on_a_quarter_of_the_usual_stack():
+    links = limits.MAX_DEPTH - 2
+    schemas = [
+        chain(links, lambda inner: inner | {"type": "string", "enum": ["a"]}),
+        chain(links // 2, lambda inner: record(["a"], a=inner)),
+        chain(links // 2, lambda inner: {"anyOf": [inner, NULL]}),
+        {"allOf": [wide(limits.MAX_ALL_PROPERTIES // 3, prefix) for prefix in "abc"]},
+        {"enum": list(range(limits.MAX_ENUM_VALUES))},
+    ]
+
+    # In a process of its own, which an overflow would kill.
+    command = [sys.executable, "-c", ON_A_SMALL_STACK]
+    subprocess.run(command, input=json.dumps(schemas), text=True, check=True, cwd=Path(__file__).parents[2])
+
+
+def test_tags_do_not_compile_each_value_of_a_large_schema():
+    codes = record(["a"], a={"enum": [f"v{index}" for index in range(3000)], "maxLength": 4})
+    ranges = record(**{f"p{i}": {"anyOf": [BIG | {"maximum": i * 30 + j} for j in range(30)]} for i in range(30)})
+    start = time.thread_time()
+
+    for _, reply in walks("glm", True, calling(codes, strict=True)):
+        jsonschema.validate(reply.decoded()[2][0][1], codes)
+    with pytest.raises(SchemaError, match="600 differently constrained"):
+        reply_grammar(SYNTAXES["glm"], calling(ranges, strict=True), {})
+    assert time.thread_time() - start < 3

@@ -124,6 +124,7 @@ def test_calls_that_are_not_allowed_leave_no_markup(family):
 
     assert read(family, Expected(tools=TOOLS, parallel=False), calls) == ("", "", [("find", {"sku": "a"})])
     assert read(family, Expected(), "No." + calls) == ("", "No." + calls if family == "plain" else "No.", [])
+    assert read(family, Expected(declared=True), "No." + calls) == ("", "No.", [])
 
 
 @families
@@ -193,6 +194,7 @@ def test_broken_json_is_mended(family, text):
         ({"anyOf": [STRING, INTEGER]}, "1.5", "1.5"),
         ({"enum": ["1", 2]}, "1", "1"),
         ({"enum": ["1", 2]}, "2", 2),
+        ({"anyOf": [{"not": {}}, STRING]}, "42", "42"),
         (INTEGER, "NaN", "NaN"),
         (array(INTEGER), "[1, 2]", [1, 2]),
         ({"$ref": "#/properties/a"}, "word", "word"),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 class Tool(NamedTuple):
     name: str
-    parameters: dict[str, Any]  # a JSON schema, which may be empty
+    parameters: dict[str, Any]  # a JSON schema, or empty if the tool takes no arguments
     strict: bool = False
 
 

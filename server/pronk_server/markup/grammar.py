@@ -1,14 +1,21 @@
 """The grammar that holds a reply to what its request allows, in its family's own syntax."""
 
+import re
 from collections.abc import Mapping
+from functools import partial
 
 from pronk_server.markup.expected import Expected, Tool
 from pronk_server.markup.lark import Lark, either, json_value, literal
-from pronk_server.markup.schemas import closed, standalone
+from pronk_server.markup.schemas import closed, loosened, prepared
 from pronk_server.markup.shapes import Node
+from pronk_server.markup.strings import string_constraints
 from pronk_server.markup.syntax import Syntax
 from pronk_server.markup.tagged_calls import NAME
 from pronk_server.markup.tagged_grammar import TaggedArguments
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}}
+# A refusal may mention these in passing, and the parser types values by them.
+_KEPT = {"type", "properties", "required", "items", "enum", "const", "anyOf", "allOf", "$ref", "$defs"}
 
 
 class SchemaError(ValueError):
@@ -68,8 +75,9 @@ class _Grammar:
         return lark.text(f"{lark.markup(opener)} {reasoned} | {declined}{answer}")
 
     def _content(self, schema: Node) -> str:
+        self._lark.begin_schema()
         try:
-            value = json_value(standalone(schema, schema))
+            value = json_value(prepared(schema))
             self._lark.check(value)
         except (ValueError, RecursionError) as error:
             raise SchemaError(None, error) from None
@@ -96,20 +104,44 @@ class _Grammar:
         name = tool.name if syntax.tags else literal(tool.name)[1:-1]
         if not name or (syntax.tags and not NAME.fullmatch(name)):
             raise SchemaError(tool.name, ValueError("its name cannot be written in this model's syntax for calls"))
+        self._lark.begin_schema()
         try:
-            arguments = self._arguments(tool.parameters, tool.strict)
+            schema = _as_object(prepared(tool.parameters or _NO_ARGUMENTS))
+            arguments = self._arguments(schema, strict=True) if tool.strict else self._loose_arguments(schema)
         except (ValueError, RecursionError) as error:
             if tool.strict:
                 raise SchemaError(tool.name, error) from None
-            arguments = self._arguments({}, strict=False)
+            self._lark.begin_schema()
+            arguments = self._arguments({"type": "object"}, strict=False)
         return f"{self._lark.markup(syntax.call[0], literal(name))} {arguments} {self._lark.markup(syntax.call[1])}"
 
-    def _arguments(self, parameters: Node, strict: bool) -> str:
+    def _loose_arguments(self, schema: Node) -> str:
+        """Gives up the keywords that each refusal names, until the rest can be enforced."""
+        while True:
+            try:
+                return self._arguments(schema, strict=False)
+            except ValueError as error:
+                looser = loosened(schema, partial(self._is_to_blame, set(re.findall(r"[$\w]+", str(error))) - _KEPT))
+                if looser == schema:
+                    raise
+                schema = looser
+
+    def _is_to_blame(self, named: set[str], keyword: str, value: object) -> bool:
+        if keyword != "pattern" or keyword not in named:
+            return keyword in named
+        try:
+            self._lark.check(json_value({"type": "string", "pattern": value}))
+            if self._syntax.tags:
+                string_constraints({"pattern": value})
+        except ValueError:
+            return True
+        return False
+
+    def _arguments(self, schema: Node, strict: bool) -> str:
         syntax = self._syntax
-        schema = _as_object(standalone(parameters, parameters))
-        if strict:  # as it was given, since closing may hide that the branches of a oneOf overlap
-            self._lark.check(json_value(schema))
-        schema = closed(schema)
+        if strict and '"oneOf"' in (given := json_value(schema)):  # closing may hide that its branches overlap
+            self._lark.check(given)
+        schema = closed(schema, strict)
         value = json_value(schema)
         self._lark.check(value)
         if not syntax.tags:

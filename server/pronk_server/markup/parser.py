@@ -26,11 +26,6 @@ class ReplyParser:
         """Whether the text so far ends inside the reasoning."""
         return self._output.reasoning
 
-    @property
-    def calls(self) -> int:
-        """How many calls have begun."""
-        return self._output.calls
-
     def feed(self, text: str) -> list[Event]:
         passing = self._scanner.passing
         if passing and text and not passing[0].initial.search(text):
@@ -62,7 +57,7 @@ class _Reply:
             else JsonCalls(syntax, scanner, output, expected.enforced)
         )
         self._call_markers: tuple[str, ...] = ()
-        if syntax.native or expected.tools:
+        if syntax.native or expected.tools or expected.declared:
             leads = [syntax.lead[at:] for at in range(len(syntax.lead) + 1)]
             self._call_markers = (*(lead + opener for lead in leads for opener in syntax.openers), *syntax.strays)
 

@@ -51,6 +51,11 @@ def required(option: Node) -> list[str]:
     return [key for key in _list(option.get("required")) if isinstance(key, str)]
 
 
+def forbids_all(node: Node) -> bool:
+    """Whether `node` is `false`, as zod spells it."""
+    return node.get("not") in ({}, True)
+
+
 def items(option: Node) -> tuple[list[Any], Any]:
     """The schemas of an array's first items, and that of the rest."""
     if isinstance(option.get("items"), list):  # as drafts before 2020 spell it
@@ -119,6 +124,8 @@ class _Document:
         self._spend(5, depth=depth)
         if not isinstance(node, dict):
             return [] if node is False else [{}]
+        if forbids_all(node):
+            return []
         own = {key: node[key] for key in node.keys() & _CONSTRAINTS}
         factors = [self._options(part, depth + 1) for part in _list(node.get("allOf"))]
         if "const" in node:

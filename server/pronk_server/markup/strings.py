@@ -49,8 +49,6 @@ def string_constraints(option: Node) -> list[str]:
         most = int(option["maxLength"]) if "maxLength" in option else ""
         constraints.append(f"/(?s:.{{{int(option.get('minLength', 0))},{most}}})/")
     if "format" in option:
-        if option["format"] not in FORMATS:
-            raise ValueError(f"the format {option['format']!r} is not supported")
         constraints.append(_regex(FORMATS[option["format"]]))
     if "pattern" in option:
         constraints.append(either(map(_search, _branches(option["pattern"]))))

@@ -122,6 +122,7 @@ class TaggedArguments:
     def _string(self, option: Node, read: Shape) -> str:
         """A terminal for the strings that satisfy `option` and are read as strings, or "" if there are none."""
         rivals = frozenset() if self._tags.string_key else leaf_kinds(read, self._tags.nested) - {"string"}
+        text = self._text
         if "enum" in option:
             brackets = tuple(bracket for bracket, kind in (("[", "array"), ("{", "object")) if kind in rivals)
             values = [
@@ -129,17 +130,20 @@ class TaggedArguments:
                 for value in option["enum"]
                 if not value.startswith(brackets)
                 and not any(marker in value for marker in self._reserved)
-                and (len(option) == 2 or self._is_possible(option | {"enum": [value]}))
+                and option.get("minLength", 0) <= len(value) <= option.get("maxLength", len(value))
             ]
-            return self._lark.terminal(either(map(literal, values))) if values else ""
-        if len(option) > 1 and not self._is_possible(option):
-            return ""
+            if not values:
+                return ""
+            text, rivals = self._lark.terminal(either(map(literal, values))), frozenset()
+            option = {key: option[key] for key in ("type", "pattern", "format") if key in option} | {"enum": values}
         constraints = string_constraints(option)
+        if constraints and not self._is_possible(option):
+            return ""
         if constraints:
             self._lark.check(f"TEXT\nTEXT: {' & '.join(constraints)}")
         if rivals:
             constraints.append(f"~{either(sorted({_LOOKALIKES[kind] for kind in rivals}))}")
-        return self._lark.terminal(" & ".join([self._text, *constraints]))
+        return self._lark.terminal(" & ".join([text, *constraints]))
 
     def _json(self, option: Node) -> str:
         value = json_value(standalone(option, self._schema))
