@@ -47,8 +47,7 @@ async def _events(job: Job, arrival: Arrival) -> AsyncGenerator[bytes]:
                 for delta in await generation.wait():
                     scored = delta.prefill and delta.prefill.logprobs  # wording a whole prompt's scores is slow
                     events.add(await asyncio.to_thread(job.chunk_choice, delta) if scored else job.chunk_choice(delta))
-                if not generation.finished:
-                    yield events.take() or b": waiting\n\n"
+                yield events.take() or b": waiting\n\n"  # the last token, too, goes before the log is written
     except ApiError as error:
         yield events.take() + _EVENT % error.envelope()
     except Exception:
