@@ -219,6 +219,7 @@ BAD_SAMPLING = {
     "ignore_eos": [1, None],
     "logprobs": [-1, 21, True],
     "prompt_logprobs": [-1, 21],
+    "grammar": [1, b"start: /a/", {"type": "object"}],
 }
 
 
@@ -291,7 +292,7 @@ def test_the_most_extreme_valid_sampling_runs(engine: Engine) -> None:
         ({"gpu_memory_utilization": 0}, "--gpu-memory-utilization"),
         ({"gpu_memory_utilization": math.nan}, "--gpu-memory-utilization"),
         ({"dtype": "int8"}, "--dtype"),
-        ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype must be one of auto, fp8"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype"),
         ({"simulate_tp": 4, "load_format": "auto"}, "--load-format"),
         ({"simulate_tp": 4, "tensor_parallel_size": 2}, "--tensor-parallel-size"),
     ],

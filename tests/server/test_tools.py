@@ -149,9 +149,10 @@ def test_slow_schemas_hold_up_no_other_request(client, say):
 
     assert client.chat(tools=TOOLS, timeout=30).choices[0].message.content == "Hi"
 
-    for connection in waiting:
-        connection.close()
     released.set()
+    for connection in waiting:
+        with connection:
+            assert connection.recv(12) == b"HTTP/1.1 200"
 
 
 def test_only_requests_that_ask_for_a_guarantee_get_a_grammar(client, say):
