@@ -26,6 +26,9 @@ from pronk_server.replies import reply
 from pronk_server.schema import CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 from pronk_server.service import Service
 
+# The bytes of a body that take about a millisecond to make a job of. A chat must also be rendered and tokenized.
+SMALL_CHAT, SMALL_IDS = 2**11, 2**17
+
 B = TypeVar("B", bound=GenerationBody)
 
 
@@ -40,8 +43,8 @@ class App:
         for kind in (ApiError, HTTPException, Exception):
             api.add_exception_handler(kind, _error_response)
         # Plain routes skip FastAPI's search for dependencies, which the first token would wait for.
-        api.add_route("/v1/chat/completions", partial(self._generate, ChatBody, ChatJob, 2**11), ["POST"])
-        api.add_route("/v1/completions", partial(self._generate, CompletionBody, CompletionJob, 2**17), ["POST"])
+        api.add_route("/v1/chat/completions", partial(self._generate, ChatBody, ChatJob, SMALL_CHAT), ["POST"])
+        api.add_route("/v1/completions", partial(self._generate, CompletionBody, CompletionJob, SMALL_IDS), ["POST"])
         api.get("/v1/models")(self._models)
         api.get("/health")(self._health)
         api.get("/metrics")(self._metrics)

@@ -23,7 +23,7 @@ class ChatJob(Job):
         if body.top_logprobs and not body.logprobs:
             raise ApiError("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
         formats = service.formats_for("messages")
-        schema = content_schema(body.response_format)
+        schema = content_schema(body)
         text, thinking = formats.prompter.render(body)
         expected = body.expected(thinking, schema)
         if expected.enforced and body.continue_final_message and body.messages[-1].content:

@@ -40,7 +40,7 @@ class CompletionJob(Job):
         ]
         prompt_logprobs = body.logprobs if body.echo else None
         grammar = None
-        if (schema := content_schema(body.response_format)) is not None:
+        if (schema := content_schema(body)) is not None:
             grammar = service.formats_for("response_format").grammar(Expected(content_schema=schema), may_reason=False)
         super().__init__(
             service, body, prompts, logprobs=body.logprobs, prompt_logprobs=prompt_logprobs, grammar=grammar

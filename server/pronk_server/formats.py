@@ -11,16 +11,15 @@ from pronk_server.chat_schema import MAX_TOOL_BYTES
 from pronk_server.errors import ApiError
 from pronk_server.markup.expected import Expected
 from pronk_server.markup.grammar import SchemaError, reply_grammar
-from pronk_server.markup.syntax import SYNTAXES
 from pronk_server.prompts import Prompter
-from pronk_server.schema import ResponseFormat
+from pronk_server.schema import GenerationBody
 from pronk_server.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
-def content_schema(wanted: ResponseFormat | None) -> dict[str, Any] | None:
-    if wanted is None or wanted.type == "text":
+def content_schema(body: GenerationBody) -> dict[str, Any] | None:
+    if (wanted := body.json_format) is None:
         return None
     if wanted.type == "json_object":
         return {"type": "object"}
@@ -33,16 +32,8 @@ def content_schema(wanted: ResponseFormat | None) -> dict[str, Any] | None:
 
 
 class Formats:
-    def __init__(
-        self,
-        family: str,
-        tokenizer: Tokenizer,
-        template_kwargs: dict[str, Any] | None,
-        engine: Engine,
-        eos: tuple[int, ...],
-    ) -> None:
-        self.prompter = Prompter(tokenizer, family, template_kwargs)
-        self.syntax = SYNTAXES[family]
+    def __init__(self, prompter: Prompter, tokenizer: Tokenizer, engine: Engine, eos: tuple[int, ...]) -> None:
+        self.prompter, self.syntax = prompter, prompter.syntax
         markers = "\0".join(self.syntax.markers)
         added = {each.content: token for token, each in tokenizer.backend.get_added_tokens_decoder().items()}
         # The parser must see its markers, even those that are special tokens.

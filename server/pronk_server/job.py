@@ -76,11 +76,10 @@ class Job(ABC):
 
     def field_for(self, param: str) -> str:
         """The request's name for what the engine calls `param`."""
-        wanted = self.body.response_format
         return {
             "prompt": self.prompt_param,
             "max_tokens": "max_tokens" if self.body.max_completion_tokens is None else "max_completion_tokens",
-            "grammar": "response_format" if wanted and wanted.type != "text" else "tools",
+            "grammar": "response_format" if self.body.json_format else "tools",
         }.get(param, param)
 
     def _limit(self, sampling: SamplingParams, prompt: list[int]) -> SamplingParams:

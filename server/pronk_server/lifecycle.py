@@ -103,23 +103,25 @@ def _load(config: EngineConfig, options: ServerOptions, stack: ExitStack) -> Ser
     family = family_of(folder, config.model)
     name, *aliases = options.names or (config.model,)
     with ThreadPoolExecutor(1) as pool, show_progress() as show:
-        tokenizer = pool.submit(
-            lambda: _load_tokenizer(tokenizer_folder, family, options) if tokenizer_folder else None
-        )
+        loading = pool.submit(_load_tokenizer, tokenizer_folder, family, options)
 
         def progress(stage: str, done: int, total: int) -> None:
-            if tokenizer.done():
-                tokenizer.result()  # a broken tokenizer ends the start now, not after the weights have loaded
+            if loading.done():
+                loading.result()  # a broken tokenizer ends the start now, not after the weights have loaded
             show(stage, done, total)
 
         engine = stack.enter_context(Engine(config, progress))
-        return Service(name, config, engine, tokenizer.result(), defaults, family, options.template_kwargs, aliases)
+        tokenizer, prompter = loading.result()
+        return Service(name, config, engine, tokenizer, defaults, prompter, aliases)
 
 
-def _load_tokenizer(folder: Path, family: str, options: ServerOptions) -> Tokenizer:
+def _load_tokenizer(
+    folder: Path | None, family: str, options: ServerOptions
+) -> tuple[Tokenizer | None, Prompter | None]:
+    if folder is None:
+        return None, None
     tokenizer = Tokenizer.load(folder, options.chat_template)
-    Prompter(tokenizer, family, options.template_kwargs)  # refuses bad variables while the weights are still loading
-    return tokenizer
+    return tokenizer, Prompter(tokenizer, family, options.template_kwargs)
 
 
 def _find_tokenizer(model_folder: Path | None, config: EngineConfig, options: ServerOptions) -> Path | None:

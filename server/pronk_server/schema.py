@@ -82,9 +82,14 @@ class GenerationBody(Body, kw_only=True):
     guided_grammar: Any = None
 
     @property
+    def json_format(self) -> ResponseFormat | None:
+        """The `response_format`, unless it asks for plain text."""
+        return self.response_format if self.response_format and self.response_format.type != "text" else None
+
+    @property
     def has_schemas(self) -> bool:
         """Whether a grammar may have to be compiled."""
-        return self.response_format is not None and self.response_format.type != "text"
+        return self.json_format is not None
 
     @property
     def is_plain(self) -> bool:

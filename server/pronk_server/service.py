@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from pronk_engine import Engine, EngineConfig
 from pronk_server.errors import ApiError
 from pronk_server.formats import Formats
 from pronk_server.metrics import Metrics
+from pronk_server.prompts import Prompter
 from pronk_server.relay import Relay
 from pronk_server.sampling import SamplingDefaults
 from pronk_server.schema import B, parse
@@ -22,8 +22,7 @@ class Service:
         engine: Engine,
         tokenizer: Tokenizer | None,
         defaults: SamplingDefaults,
-        family: str = "plain",
-        template_kwargs: dict[str, Any] | None = None,
+        prompter: Prompter | None,
         aliases: Sequence[str] = (),
     ) -> None:
         self.name = name
@@ -36,7 +35,7 @@ class Service:
         eos, capacity = tokenizer.eos_token_id if tokenizer else None, engine.capacity
         self.further_eos = () if eos is None or eos in capacity.eos_token_ids or eos >= capacity.vocab_size else (eos,)
         self.eos = (*capacity.eos_token_ids, *self.further_eos)
-        self._formats = tokenizer and Formats(family, tokenizer, template_kwargs, engine, self.eos)
+        self._formats = Formats(prompter, tokenizer, engine, self.eos) if tokenizer and prompter else None
         self.created = int(time.time())
         self.metrics = Metrics(name, engine)
         self.relay = Relay()

@@ -11,6 +11,7 @@ from pronk_engine import Capacity, EngineConfig, EngineError, Logprobs, Output, 
 from pronk_engine.grammar import Grammars
 from pronk_engine.validation import checked_request
 from pronk_server.lifecycle import serve_http
+from pronk_server.prompts import Prompter
 from pronk_server.sampling import SamplingDefaults
 from pronk_server.service import Service
 from tests.server.client import Client
@@ -136,7 +137,8 @@ def scripted(app, tokenizer, defaults=None, simulate_tp=None, family="plain", **
     """Gives `app` a new engine, and with it new metrics."""
     engine = ScriptedEngine(**sizes)
     config = EngineConfig("some/model", simulate_tp=simulate_tp)
-    app.service = Service("scripted", config, engine, tokenizer, defaults or SamplingDefaults(), family)
+    prompter = tokenizer and Prompter(tokenizer, family)
+    app.service = Service("scripted", config, engine, tokenizer, defaults or SamplingDefaults(), prompter)
     try:
         yield engine
     finally:

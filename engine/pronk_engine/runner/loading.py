@@ -1,13 +1,11 @@
 """Builds a rank's model. Whatever can be refused is refused before the download, or failing that before the read."""
 
-from collections.abc import Callable
-
 import torch
 
 from pronk_engine.cache import Cache
 from pronk_engine.config import EngineConfig
 from pronk_engine.errors import StartupError
-from pronk_engine.hub import fetch_weights
+from pronk_engine.hub import Progress, fetch_weights
 from pronk_engine.models.model import Model
 from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import DistributedGroup, Group
@@ -15,8 +13,6 @@ from pronk_engine.runner.capacity import cache_room, fit_capacity, wanted_capaci
 from pronk_engine.runner.device import GIB, Device
 from pronk_engine.weights.reader import Tally, Weights
 from pronk_engine.weights.source import Checkpoint, Dummy, Source
-
-Progress = Callable[[str, int, int], None]
 
 
 def load_model(

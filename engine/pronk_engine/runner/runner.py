@@ -6,6 +6,7 @@ import torch
 
 from pronk_engine.config import EngineConfig
 from pronk_engine.errors import StartupError
+from pronk_engine.hub import Progress
 from pronk_engine.models.release import Release
 from pronk_engine.request import MAX_LOGPROBS, SamplingParams
 from pronk_engine.runner.buckets import Bucket, eager_buckets, largest_shape
@@ -13,7 +14,7 @@ from pronk_engine.runner.capacity import cache_room, fit_capacity, wanted_capaci
 from pronk_engine.runner.device import GIB, claim_device
 from pronk_engine.runner.forward import Forward
 from pronk_engine.runner.head import SCORED_ROWS, Head
-from pronk_engine.runner.loading import Progress, load_model
+from pronk_engine.runner.loading import load_model
 from pronk_engine.step import Admission, Chunk, Masks, Step, StepResult
 
 DRIVER_BYTES = GIB  # outside torch's allocator: compiled kernels, instantiated graphs and NCCL's buffers

@@ -44,7 +44,7 @@ class Syntax:
 
 _THINK = ("<think>", "</think>")
 _JSON_CALL = ('{"name": "{}", "arguments": ', "}")
-_DSML = "\uff5cDSML\uff5c"
+DSML = "\uff5cDSML\uff5c"
 _MINIMAX = "]<]minimax[>["
 
 SYNTAXES = {
@@ -74,16 +74,16 @@ SYNTAXES = {
     ),
     "deepseek": Syntax(
         lead="\n\n",
-        block=(f"<{_DSML}tool_calls>\n", f"</{_DSML}tool_calls>"),
-        call=(f'<{_DSML}invoke name="{SLOT}">\n', f"</{_DSML}invoke>\n"),
+        block=(f"<{DSML}tool_calls>\n", f"</{DSML}tool_calls>"),
+        call=(f'<{DSML}invoke name="{SLOT}">\n', f"</{DSML}invoke>\n"),
         tags=Tags(
-            key=f'<{_DSML}parameter name="{SLOT}" string="false">',
-            string_key=f'<{_DSML}parameter name="{SLOT}" string="true">',
-            end=f"</{_DSML}parameter>\n",
-            prefixes=(f"<{_DSML}", f"</{_DSML}", _DSML),
+            key=f'<{DSML}parameter name="{SLOT}" string="false">',
+            string_key=f'<{DSML}parameter name="{SLOT}" string="true">',
+            end=f"</{DSML}parameter>\n",
+            prefixes=(f"<{DSML}", f"</{DSML}", DSML),
             key_pattern=r'parameter\s+name="(?P<key>[^"]*)"(?:\s+string="(?P<string>true|false)")?.*',
         ),
-        openers=(f"<{_DSML}", f"</{_DSML}", _DSML),
+        openers=(f"<{DSML}", f"</{DSML}", DSML),
         think=_THINK,
     ),
     "granite": Syntax(

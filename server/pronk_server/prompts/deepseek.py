@@ -10,11 +10,11 @@ from itertools import groupby, takewhile
 from typing import Any
 
 from pronk_server.errors import ApiError
+from pronk_server.markup.syntax import DSML
 from pronk_server.prompts.template import Turn, Variables, paragraphs, to_json
 
 _BEGIN, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
-_DSML = "｜DSML｜"
 
 _THOROUGH = (
     "Reasoning Effort: Absolute maximum with no shortcuts permitted.\n"
@@ -38,17 +38,17 @@ _BEFORE_TOOLS = f"""
 ## Tools
 
 You have access to a set of tools to help answer the user's question. \
-You can invoke tools by writing a "<{_DSML}tool_calls>" block like the following:
+You can invoke tools by writing a "<{DSML}tool_calls>" block like the following:
 
-<{_DSML}tool_calls>
-<{_DSML}invoke name="$TOOL_NAME">
-<{_DSML}parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</{_DSML}parameter>
+<{DSML}tool_calls>
+<{DSML}invoke name="$TOOL_NAME">
+<{DSML}parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</{DSML}parameter>
 ...
-</{_DSML}invoke>
-<{_DSML}invoke name="$TOOL_NAME2">
+</{DSML}invoke>
+<{DSML}invoke name="$TOOL_NAME2">
 ...
-</{_DSML}invoke>
-</{_DSML}tool_calls>
+</{DSML}invoke>
+</{DSML}tool_calls>
 
 String parameters should be specified as is and set `string="true"`. \
 For all other types (numbers, booleans, arrays, objects), pass the value in JSON format and set `string="false"`.
@@ -104,15 +104,15 @@ def _input(turn: Turn) -> str:
 def _reply(turn: Turn, with_reasoning: bool) -> str:
     reasoning = f"<think>{turn.get('reasoning_content', '')}" if with_reasoning else ""
     calls = "".join(_invoke(**call["function"]) for call in turn.get("tool_calls", ()))
-    block = f"\n\n<{_DSML}tool_calls>\n{calls}</{_DSML}tool_calls>" if calls else ""
+    block = f"\n\n<{DSML}tool_calls>\n{calls}</{DSML}tool_calls>" if calls else ""
     return f"{_ASSISTANT}{reasoning}</think>{turn['content']}{block}{_END}"
 
 
 def _invoke(name: str, arguments: dict[str, Any]) -> str:
     parameters = "\n".join(_parameter(key, value) for key, value in arguments.items())
-    return f'<{_DSML}invoke name="{name}">\n{parameters}\n</{_DSML}invoke>\n'
+    return f'<{DSML}invoke name="{name}">\n{parameters}\n</{DSML}invoke>\n'
 
 
 def _parameter(name: str, value: object) -> str:
     is_string, text = ("true", value) if isinstance(value, str) else ("false", to_json(value))
-    return f'<{_DSML}parameter name="{name}" string="{is_string}">{text}</{_DSML}parameter>'
+    return f'<{DSML}parameter name="{name}" string="{is_string}">{text}</{DSML}parameter>'

@@ -28,7 +28,8 @@ class Prompt(NamedTuple):
 class Prompter:
     def __init__(self, tokenizer: Tokenizer, family: str, default_kwargs: dict[str, Any] | None = None) -> None:
         self._family = FAMILIES[family]
-        self._think_tags = SYNTAXES[family].think or SYNTAXES["plain"].think
+        self.syntax = SYNTAXES[family]  # of the replies that its prompts ask for
+        self._think_tags = self.syntax.think or SYNTAXES["plain"].think
         ours = None if tokenizer.has_template else self._family.template
         self._template: Template = ours or tokenizer.apply_template
         self._reserved = tokenizer.reserved_variables
@@ -61,7 +62,7 @@ class Prompter:
         effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
         switches = Switches.read(kwargs | effort).over(self._default_switches)
         variables = self._defaults | self._own_variables(kwargs) | switches.variables(self._family)
-        if (wanted := body.response_format) and wanted.type != "text":
+        if wanted := body.json_format:
             variables["response_format"] = {"type": wanted.type}
             if wanted.json_schema:
                 budget.spend(wanted.json_schema.schema, "response_format.json_schema.schema")
