@@ -11,11 +11,13 @@ from pronk_engine import EngineConfig, EngineError, StartupError
 from pronk_engine.config import Device, DType, LoadFormat
 from pronk_engine.validation import check_config
 from pronk_server import flag_values, vllm_flags
+from pronk_server.bench.commands import commands
 from pronk_server.flag_values import CacheSpelling, context_length, token_count
 from pronk_server.options import GRACE_SECONDS, ServerOptions
 
 # Plain help, because rich's table cuts long flags short at 80 columns.
 main = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+main.add_typer(commands)
 
 # The epilog of the help names these, and `vllm_flags.review` reads them.
 CarriedSwitch = Annotated[bool | None, Option(hidden=True)]

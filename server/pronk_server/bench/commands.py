@@ -1,0 +1,5 @@
+"""The commands that the load generator adds to `pronk`."""
+
+import typer
+
+commands = typer.Typer()
