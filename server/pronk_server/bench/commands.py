@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from pronk_server.bench import flags
 from pronk_server.bench.errors import BenchError, printable
-from pronk_server.bench.result import Load, Mode, Search, Targets, Workload
+from pronk_server.bench.result import Load, Mode, Search, Targets, Workload, read_result
 
 _DURATION_S = 30.0
 _SECONDS = flags.positive(flags.MAX_SECONDS)
@@ -142,6 +142,24 @@ def bench(
             raise typer.Exit(128 + experiment.stopped_by)
         if not (result and any(point.summary.requests_per_s for point in result.points)):
             raise BenchError("No request succeeded.")
+
+
+@commands.command()
+def report(
+    results: Annotated[list[Path], Argument(help="Result files of `pronk bench`. Several are overlaid.")],
+    output: Annotated[Path, Option("--output", "-o", help="The HTML page.")] = Path("report.html"),
+) -> None:
+    """Print the tables of results, and draw them in one HTML page."""
+    from pronk_server.bench import terminal
+    from pronk_server.bench.report import render
+
+    with _errors_in_one_line():
+        _check_output(output, results)
+        opened = list(map(read_result, results))
+        output.write_text(render(opened), "utf-8")
+        for result in opened:
+            terminal.show_result(result)
+        typer.echo(printable(f"Saved {output}."), err=True)
 
 
 def _workload(file: Path | None, synthetic: dict[str, Any], outputs: Any, extra: dict[str, Any], seed: int) -> Workload:

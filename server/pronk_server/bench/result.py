@@ -59,6 +59,10 @@ class Load(Struct, frozen=True):
         if (self.rate is None) == (self.concurrency is None):
             raise ValueError("A load has either a rate or a concurrency")
 
+    @property
+    def size(self) -> float:
+        return self.rate or self.concurrency or 0
+
     def __str__(self) -> str:
         return f"{self.concurrency} at once" if self.rate is None else f"{self.rate:g}/s"
 

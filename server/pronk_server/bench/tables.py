@@ -12,6 +12,7 @@ from pronk_server.bench.search import verdict
 
 _NONE = "-"
 _ERRORS_SHOWN = 5
+_PARTS = "tokenize", "queue", "prefill", "deliver", "outside"
 
 
 class Table(NamedTuple):
@@ -37,7 +38,7 @@ def tables(result: Result) -> list[Table]:
     if targets(result):
         found.append(_table(result, "Goodput", ["req/s", "met, of all", "met, of admitted"], _goodput))
     if any(summary.mean_timings for summary in summaries):
-        parts = ["tokenize", "queue", "prefill", "deliver", "outside", "TTFT"]
+        parts = [*_PARTS, "TTFT"]
         if any(summary.mean_timings and summary.mean_timings.modelled_link_ms is not None for summary in summaries):
             parts.append("modelled link")
         found.append(_table(result, "Mean TTFT by part, ms", parts, _parts))
@@ -84,15 +85,16 @@ def notes(result: Result) -> Iterator[str]:
 
 
 def ordered(result: Result) -> list[Point]:
-    return sorted(result.points, key=lambda point: point.load.rate or point.load.concurrency or 0)
+    return sorted(result.points, key=lambda point: point.load.size)
 
 
-def outside_ms(summary: Summary) -> float:
-    """The mean TTFT that the server did not see: the network, the HTTP stacks and the client."""
-    parts = summary.mean_timings
-    if parts is None or summary.ttft_ms is None:
-        return 0
-    return max(summary.ttft_ms.mean - parts.tokenize_ms - parts.queue_ms - parts.prefill_ms - parts.deliver_ms, 0)
+def ttft_parts(summary: Summary) -> dict[str, float]:
+    """Means. What the server did not see is outside: the network, the HTTP stacks and the client."""
+    timings = summary.mean_timings
+    if timings is None or summary.ttft_ms is None:
+        return {}
+    inside = timings.tokenize_ms, timings.queue_ms, timings.prefill_ms, timings.deliver_ms
+    return dict(zip(_PARTS, (*inside, max(summary.ttft_ms.mean - sum(inside), 0)), strict=True))
 
 
 def _table(result: Result, title: str, headings: list[str], cells: Callable[[Summary], list[str]]) -> Table:
@@ -123,11 +125,9 @@ def _goodput(summary: Summary) -> list[str]:
 
 
 def _parts(summary: Summary) -> list[str]:
-    parts = summary.mean_timings
-    if parts is None:
+    if not (timings := summary.mean_timings):
         return []
-    measured = parts.tokenize_ms, parts.queue_ms, parts.prefill_ms, parts.deliver_ms, outside_ms(summary)
-    return list(map(number, (*measured, _mean(summary.ttft_ms), parts.modelled_link_ms)))
+    return list(map(number, (*ttft_parts(summary).values(), _mean(summary.ttft_ms), timings.modelled_link_ms)))
 
 
 def _tokens(summary: Summary) -> list[str]:

@@ -80,11 +80,13 @@ class Traffic:
 
     async def _closed_loop(self) -> None:
         duration = self._load.duration_s
-        while not duration or (perf_counter() - self._started < duration and len(self.records) < MAX_REQUESTS):
-            if (request := next(self._conversations, None)) is None:
-                return
-            if not await self._converse(request, perf_counter()):
+        succeeded = True
+        for request in self._conversations:
+            if not succeeded:
                 await asyncio.sleep(_PAUSE_SECONDS)
+            if duration and (perf_counter() - self._started >= duration or len(self.records) >= MAX_REQUESTS):
+                return
+            succeeded = await self._converse(request, perf_counter())
 
     async def _converse(self, request: Request, scheduled: float) -> bool:
         """Whether every turn succeeded. One that fails is the last."""
