@@ -1,6 +1,6 @@
 """The tables that the terminal and the report both show, as plain text."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ from pronk_server.bench.result import Length, Point, Result, Spread, Summary
 from pronk_server.bench.search import verdict
 
 _NONE = "-"
-_ERRORS_SHOWN = 5
 _PARTS = "tokenize", "queue", "prefill", "deliver", "outside"
 
 
@@ -69,14 +68,7 @@ def targets(result: Result) -> str:
 def notes(result: Result) -> Iterator[str]:
     """Failures, warnings and the end of a search."""
     for point in ordered(result):
-        errors = Counter(
-            f"{record.outcome}{'' if record.status in (None, 200) else f' ({record.status})'}: {record.error}"
-            for record in point.requests
-            if record.error is not None
-        )
-        lines = [f"{count} \N{MULTIPLICATION SIGN} {error}" for error, count in errors.most_common(_ERRORS_SHOWN)]
-        if len(errors) > _ERRORS_SHOWN:
-            lines.append(f"The result file has {len(errors) - _ERRORS_SHOWN} more messages.")
+        lines = list(_failures(point))
         if point.interrupted:
             lines.append(f"Interrupted, with {point.summary.outcomes.get('cancelled', 0)} requests open.")
         yield from (printable(f"At {point.load}: {line}") for line in (*lines, *point.warnings))
@@ -95,6 +87,17 @@ def ttft_parts(summary: Summary) -> dict[str, float]:
         return {}
     inside = timings.tokenize_ms, timings.queue_ms, timings.prefill_ms, timings.deliver_ms
     return dict(zip(_PARTS, (*inside, max(summary.ttft_ms.mean - sum(inside), 0)), strict=True))
+
+
+def _failures(point: Point) -> Iterator[str]:
+    """A line for each outcome and status. Messages often hold a figure, so only the commonest is shown."""
+    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    for record in point.requests:
+        if record.error is not None:
+            kinds[record.outcome + ("" if record.status in (None, 200) else f" ({record.status})")][record.error] += 1
+    for kind, messages in kinds.items():
+        [(message, _)] = messages.most_common(1)
+        yield f"{messages.total():,} \N{MULTIPLICATION SIGN} {kind}{', such as' * (len(messages) > 1)}: {message}"
 
 
 def _table(result: Result, title: str, headings: list[str], cells: Callable[[Summary], list[str]]) -> Table:

@@ -77,6 +77,7 @@ class Traffic:
             await _sleep_until(self._started + arrival)
             tasks.create_task(self._converse(request, self._started + arrival))
             await asyncio.sleep(0)  # it is sent before the next is made
+        await _sleep_until(self._started + len(arrivals) / rate)  # or more could seem served than was offered
 
     async def _closed_loop(self) -> None:
         duration = self._load.duration_s
