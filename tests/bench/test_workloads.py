@@ -120,9 +120,10 @@ def test_short_replies_and_missing_usage_are_pointed_out(bench, mock):
         as_lines(LINES),
         "\ufeff" + as_lines(LINES, "\r\n \r\n"),
         "\n" + as_lines(LINES).rstrip(),
+        as_lines(LINES).replace('"max_tokens": 4', '"max_tokens": 4.0, "prompt": null'),
         as_lines({"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": line} for line in LINES),
     ],
-    ids=["clean", "windows", "no last newline", "batch"],
+    ids=["clean", "windows", "no last newline", "pandas", "batch"],
 )
 def test_a_file_is_sent_as_written_however_it_was_saved(saved, bench, mock):
     Path("in.jsonl").write_bytes(saved.encode())
@@ -152,6 +153,7 @@ def test_a_sweep_goes_on_through_the_file_and_says_when_it_repeats(bench, mock):
         (b'{"messages": "a"}', "$.messages"),
         (b'{"prompt": ["a", "b"]}', "$.prompt[0]"),
         (b'{"prompt": "a", "n": 2}', "$.n"),
+        (b'{"prompt": "a", "max_tokens": "many"}', "$.max_tokens"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'{"a":' * 100000, "recursion"),
     ],

@@ -28,6 +28,8 @@ class _Shape(Struct):
     messages: Annotated[list[_Message], Meta(min_length=1)] | None = None
     prompt: Annotated[str, Meta(min_length=1)] | Annotated[list[int], Meta(min_length=1)] | None = None
     n: Annotated[int, Meta(ge=1, le=1)] | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
 
 
 def read_bodies(path: Path) -> list[Body]:
@@ -53,10 +55,10 @@ def _body(text: str) -> Body:
     body = msgspec.json.decode(text, type=Body)
     if "body" in body:  # a line of a file for OpenAI's Batch API
         body = msgspec.convert(body["body"], Body)
-    shape = msgspec.convert(body, _Shape)
+    shape = msgspec.convert(body, _Shape, strict=False)  # pandas writes 16.0 if the column has a gap
     if (shape.messages is None) == (shape.prompt is None):
         raise ValueError("Expected either `messages` or `prompt`")
-    return body
+    return body | {name: getattr(shape, name) for name in ("n", "max_tokens", "max_completion_tokens") if name in body}
 
 
 class Replay:

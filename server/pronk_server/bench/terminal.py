@@ -2,7 +2,9 @@
 
 import asyncio
 import sys
+from io import TextIOWrapper
 from time import perf_counter
+from typing import cast
 
 from rich import box
 from rich.console import Console
@@ -49,6 +51,7 @@ def show_point(point: Point) -> None:
 
 
 def show_result(result: Result) -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # the locale may lack a label's characters
     console = _console(stderr=False)
     console.print(printable(f"{result.label}: {result.model} at {result.url}"), style="bold", soft_wrap=True)
     console.print(tables.description(result), soft_wrap=True)

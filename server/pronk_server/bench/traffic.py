@@ -42,7 +42,7 @@ class Traffic:
         """If it is cancelled, what was measured stays."""
         await self._encode_ahead()
         watch = asyncio.create_task(self._watch_loop())
-        gc.freeze()  # or a full collection would stop every stream to visit the earlier points' records
+        gc.disable()  # a collection stops every stream for tens of milliseconds, and requests leave few cycles
         self._started, cpu_before = perf_counter(), process_time()
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -53,7 +53,7 @@ class Traffic:
                     await self._open_loop(tasks, self._load.rate)
         finally:
             self.elapsed_s, self._cpu_seconds = perf_counter() - self._started, process_time() - cpu_before
-            gc.unfreeze()
+            gc.enable()
             watch.cancel()
 
     def client_load(self) -> ClientLoad:
