@@ -11,6 +11,8 @@ from pronk_server.bench.result import Record, Workload
 from pronk_server.bench.synthetic import Prompt, TokenIds, Words
 from pronk_server.bench.words import WORDS, Ruler
 
+_WITHOUT_IGNORE_EOS = """ To leave that field out, add --extra-body '{"ignore_eos": null}'."""
+
 
 async def find_model(client: Client, name: str | None) -> Model:
     models = await client.models()
@@ -43,7 +45,8 @@ async def probe(client: Client, workload: Workload, model: str) -> Ruler:
         )
         if reply is None:
             status = "" if record.status in (None, 200) else f" with {record.status}"
-            raise BenchError(f"A trial request in --mode {workload.mode} failed{status}: {record.error}")
+            advice = _WITHOUT_IGNORE_EOS if "ignore_eos" in (record.error or "") else ""
+            raise BenchError(f"A trial request in --mode {workload.mode} failed{status}: {record.error}{advice}")
         if return_ids and not reply.token_ids:
             raise BenchError("--turns in --mode token-ids needs a server that honours return_token_ids.")
         return record.prompt_tokens
