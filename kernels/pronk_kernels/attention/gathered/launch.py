@@ -33,7 +33,9 @@ def gather(q: Tensor, rows: Matrix, indices: Tensor, lengths: Tensor | None, poo
     # 64 heads leave the loader no registers to widen FP8 in, or to find a split.
     share = math.gcd(heads, 32 if fp8 or 2 * tokens * triton.cdiv(heads, 64) <= blocks else 64)
     groups, swap = heads // share, share < 64
-    splits = max(1, min(blocks // (tokens * groups), triton.cdiv(width * pool, ROWS.value)))
+    # The merge starts early, on the SMs that are left free. A small one would crowd onto the last few, and be slow.
+    room = blocks * 3 // 4 if tokens * groups <= 8 else blocks
+    splits = max(1, min(room // (tokens * groups), triton.cdiv(width * pool, ROWS.value)))
     items, partial, log_masses = tokens * splits * groups, out, None
     if splits > 1:
         partial = q.new_empty(tokens, splits, heads, DIM)
