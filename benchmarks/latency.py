@@ -8,14 +8,18 @@ Only the parts that are named run. Naming none means
 
 import argparse
 import random
+import subprocess
 import sys
-from statistics import median
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import mean, median
 from typing import Any, NamedTuple
 
 from client import Stream, send_together, serving
 
 PARTS = {"prompts": [1024, 13_312], "cached": [13_312, 12_288], "long": [131_072, 13_312], "batches": [1, 16, 64]}
 TOKENS = 128  # timed in each stream
+STEADY_TOKENS = 500  # in each stream, while the GPU is watched
 LONG_REPEATS = 2
 RECORD = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer"}}}
 ENDLESS = {"type": "array", "items": RECORD | {"required": ["name", "age"]}, "minItems": 1000}
@@ -74,6 +78,23 @@ class Benchmark:
             flush=True,
         )
 
+    def idle(self, batch: int, context: int) -> None:
+        """The share of steady decode in which no kernel runs, by the driver's own count of whole percents."""
+        query = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-lms", "100"]
+        with subprocess.Popen(query, stdout=subprocess.PIPE) as watcher, ThreadPoolExecutor(1) as pool:
+            readings = pool.submit(lambda: [(time.perf_counter(), int(line)) for line in watcher.stdout])
+            try:
+                streams = self._complete([self._ids(context) for _ in range(batch)], STEADY_TOKENS)
+            finally:
+                watcher.terminate()
+        # A reading covers up to the second before it.
+        begin, end = max(s.arrivals[0] for s in streams) + 1, min(s.arrivals[-1] for s in streams)
+        idle = [100 - busy for at, busy in readings.result() if begin <= at <= end]
+        print(
+            f"batch {batch}: the GPU idles {mean(idle):.1f}% (at most {max(idle)}%, in {len(idle)} readings)",
+            flush=True,
+        )
+
     def _step_ms(self, batch: int, context: int, first: dict[str, Any] | None = None) -> float:
         streams = self._complete([self._ids(context) for _ in range(batch)], TOKENS + 2 * batch + 8, first=first)
         # Time only the steps in which the whole batch decodes: after the last prefill, before the first finish.
@@ -126,13 +147,14 @@ def main() -> None:
     parser.add_argument("--long", type=int, nargs=2, metavar=("LENGTH", "BASE"), help="TTFT for each prompt token")
     parser.add_argument("--batches", type=int, nargs="+", metavar="SIZE", help="time per generated token")
     parser.add_argument("--constrained", type=int, nargs="+", metavar="SIZE", help="the same, beside a JSON schema")
-    parser.add_argument("--context", type=int, default=2048, help="prompt length for those two")
+    parser.add_argument("--idle", type=int, nargs="+", metavar="SIZE", help="how much of decode the GPU idles for")
+    parser.add_argument("--context", type=int, default=2048, help="prompt length for those three")
     parser.add_argument(
         "--repeats", type=int, default=7, help=f"of each TTFT or pair; at most {LONG_REPEATS} for --long"
     )
     parser.add_argument("--port", default="8123")
     args, flags = parser.parse_known_args()
-    parts = {name: sizes for name in (*PARTS, "constrained") if (sizes := getattr(args, name))} or PARTS
+    parts = {name: sizes for name in (*PARTS, "constrained", "idle") if (sizes := getattr(args, name))} or PARTS
     url = f"http://127.0.0.1:{args.port}"
 
     with serving([sys.executable, "-m", "pronk_server", "serve", "--port", args.port, *flags], url) as seconds:
@@ -148,6 +170,8 @@ def main() -> None:
             benchmark.decode(batch, args.context)
         for batch in parts.get("constrained", []):
             benchmark.constrained(batch, args.context)
+        for batch in parts.get("idle", []):
+            benchmark.idle(batch, args.context)
 
 
 if __name__ == "__main__":

@@ -65,10 +65,10 @@ class Cache:
             store.data = self._slots[:, offset : offset + store.size].view(store.dtype).unflatten(1, store.shape)
             offset += _padded(store.size)
 
-    def restore(self, slot: int, snapshot: int) -> None:
-        """Starts a slot from a snapshot, or from nothing if that is 0."""
-        if snapshot:
-            self._slots[slot] = self._slots[snapshot]
+    def restore(self, slot: int, source: int) -> None:
+        """Gives a slot the state of another, or that of a request's start if `source` is 0."""
+        if source:
+            self._slots[slot] = self._slots[source]
         else:
             self._slots[slot].zero_()
 

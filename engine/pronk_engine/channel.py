@@ -104,12 +104,14 @@ class Outbox:
                 self._unwritten -= 1
 
 
-def stay_awake(selector: selectors.BaseSelector, busy: Callable[[], object] = lambda: False) -> None:
-    """Polls for a while, or until a message comes. A process that sleeps wakes late, and with cold caches.
+def stay_awake(
+    selector: selectors.BaseSelector, busy: Callable[[], object] = lambda: False, seconds: float = AWAKE_SECONDS
+) -> None:
+    """Polls for `seconds`, or until a message comes. A process that sleeps wakes late, and with cold caches.
 
     While another thread is `busy` it naps instead, or the two would fight over the interpreter's lock.
     """
-    deadline = time.monotonic() + AWAKE_SECONDS
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and not selector.select(0.001 if busy() else 0):
         os.sched_yield()
 

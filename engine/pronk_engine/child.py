@@ -1,5 +1,6 @@
 """The life of a child process: it reports its failure, and does not outlive its parent."""
 
+import gc
 import os
 import sys
 import threading
@@ -44,6 +45,12 @@ def reporting_failure(parent: Channel) -> Iterator[None]:
             parent.send(Failed(str(error), None))
         except Exception as error:
             parent.send(Failed(f"{type(error).__name__}: {error}", traceback.format_exc()))
+
+
+def calm_collector() -> None:
+    """Call it once warm. A full collection can take 100 ms, and by default one step's objects may set one off."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def _exit_after(parent_pid: int) -> None:

@@ -40,7 +40,7 @@ class _Child:
 
 
 class Children:
-    """The engine's processes, as their parent sees them. The constructor returns once all ranks are warm."""
+    """The engine's processes, as their parent sees them. The constructor returns once all of them are warm."""
 
     def __init__(self, config: EngineConfig, progress: Callable[[str, int, int], None] | None) -> None:
         self._children: list[_Child] = []
@@ -53,8 +53,10 @@ class Children:
                 for rank, (_, far) in enumerate(pipes):
                     start = StartRank(config, rank, os.path.join(self._folder.name, "rendezvous"))
                     self._spawn(f"Rank {rank}", "runner.rank", [far]).send(start)
-            self.capacity = self._await_ranks(config.tensor_parallel_size, progress)
-            self._scheduler.send(StartScheduler(self.capacity, config.enable_prefix_caching, config.seed))
+            (self.capacity,) = self._await(config.tensor_parallel_size, progress)
+            policy, caching = config.scheduling_policy, config.enable_prefix_caching
+            self._scheduler.send(StartScheduler(self.capacity, policy, caching, config.seed))
+            self._await(1, progress)
         except BaseException:
             self.close()
             raise
@@ -105,9 +107,9 @@ class Children:
         self._selector.register(child.channel, selectors.EVENT_READ, child)
         return child
 
-    def _await_ranks(self, ranks: int, progress: Callable[[str, int, int], None] | None) -> Capacity:
+    def _await(self, children: int, progress: Callable[[str, int, int], None] | None) -> list[Capacity]:
         ready: list[Ready] = []
-        while len(ready) < ranks:
+        while len(ready) < children:
             try:
                 event = self.receive()
             except EngineError as error:
@@ -116,4 +118,4 @@ class Children:
                 ready.append(event)
             elif isinstance(event, Progress) and progress is not None:
                 progress(event.stage, event.done, event.total)
-        return next(event.capacity for event in ready if event.capacity is not None)
+        return [event.capacity for event in ready if event.capacity is not None]

@@ -8,6 +8,7 @@ Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "float32", "bfloat16"]
 CacheDType = Literal["auto", "fp8"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
+SchedulingPolicy = Literal["shortest", "fcfs", "priority"]
 
 
 class EngineConfig(Struct, frozen=True):
@@ -31,3 +32,5 @@ class EngineConfig(Struct, frozen=True):
     revision: str | None = None  # of a hub id: a branch, a tag or a commit
     download_dir: str | None = None  # stands in for the hub client's cache folder
     block_size: int | None = None  # tokens in a page; the device decides that, so any other value is refused
+    scheduling_policy: SchedulingPolicy = "shortest"
+    max_step_ms: int | None = None  # how long a step that holds up other requests may be planned to take

@@ -18,7 +18,7 @@ from pronk_engine.messages import Abort, Report, Submit, UseTokenizer
 from pronk_engine.request import Completion, Output, SamplingParams
 from pronk_engine.stats import Stats
 from pronk_engine.step import Capacity
-from pronk_engine.validation import check_config, checked_request
+from pronk_engine.validation import check_config, checked_request, checked_urgency
 
 logger = logging.getLogger(__name__)
 
@@ -85,14 +85,25 @@ class Engine:
             self._grammars.start(sampling.grammar)
         return packed
 
-    def submit(self, prompt: Sequence[int], sampling: SamplingParams, deliver: Callable[[Output], None]) -> int:
+    def submit(
+        self,
+        prompt: Sequence[int],
+        sampling: SamplingParams,
+        deliver: Callable[[Output], None],
+        *,
+        priority: int = 0,
+        deadline: float | None = None,
+    ) -> int:
         """Queues a request without blocking, and returns its id.
 
         `deliver` gets each output, up to one with a `finish_reason` or an `error`. It runs on the one thread
         that serves all requests, perhaps before `submit` returns, and should not block. If it raises, its
         request is aborted. A grammar that does not compile gives an output with an `error`.
+
+        A lower `priority` is read first. `deadline` is a `time.monotonic()` for the first token. A request that is
+        predicted to miss it, or to make another miss its own, is refused at once by an output with `late` set.
         """
-        return self._enqueue([self._checked(prompt, sampling)], deliver)[0]
+        return self._enqueue([self._checked(prompt, sampling)], deliver, *checked_urgency(priority, deadline))[0]
 
     def abort(self, request_id: int) -> None:
         """Ends a request, if it is still open, and frees its pages and slot. No output follows the return."""
@@ -142,11 +153,17 @@ class Engine:
             raise EngineError(self._ended)
 
     def _enqueue(
-        self, requests: "list[tuple[array[int], SamplingParams]]", deliver: Callable[[Output], None]
+        self,
+        requests: "list[tuple[array[int], SamplingParams]]",
+        deliver: Callable[[Output], None],
+        priority: int = 0,
+        deadline: float | None = None,
     ) -> list[int]:
         with self._accepting:
             self._check_running()
-            commands = [Submit(next(self._ids), prompt.tobytes(), sampling) for prompt, sampling in requests]
+            commands = [
+                Submit(next(self._ids), prompt.tobytes(), sampling, priority, deadline) for prompt, sampling in requests
+            ]
             ids = [command.request_id for command in commands]
             self._open.update(dict.fromkeys(ids, deliver))
             self._outbox.put(commands)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from pronk_engine.config import EngineConfig
+from pronk_engine.config import EngineConfig, SchedulingPolicy
 from pronk_engine.request import Output, SamplingParams
 from pronk_engine.stats import Stats
 from pronk_engine.step import Capacity
@@ -20,6 +20,7 @@ class StartRank(_Message, frozen=True):
 
 class StartScheduler(_Message, frozen=True):
     capacity: Capacity
+    policy: SchedulingPolicy
     prefix_caching: bool
     seed: int | None
 
@@ -28,6 +29,8 @@ class Submit(_Message, frozen=True):
     request_id: int
     prompt: bytes  # the contents of an `array("I")`
     sampling: SamplingParams
+    priority: int = 0
+    deadline: float | None = None
 
 
 class Abort(_Message, frozen=True):

@@ -61,6 +61,9 @@ class Output(Struct, frozen=True, array_like=True):
     prefill: Prefill | None = None  # on the first output alone
     error: str | None = None  # the request has failed, and this output is its last
     param: str | None = None  # beside an error that one of the request's own fields caused
+    late: float | None = (
+        None  # beside an error that turns a request away: the seconds that a deadline would be missed by
+    )
 
 
 class Completion(Struct, frozen=True, kw_only=True):

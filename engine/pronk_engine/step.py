@@ -1,5 +1,7 @@
 """What the scheduler and the ranks tell each other. None of it is a tensor."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from pronk_engine.request import Logprobs, SamplingParams
@@ -22,6 +24,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
     steps_in_flight: int  # 2 where the device runs beside the host, so that planning overlaps a step
     vocab_size: int
     eos_token_ids: tuple[int, ...]
+    max_step_ms: int = 100
+    step_sizes: tuple[int, ...] = ()  # a step with a prompt in it is padded to the next of these token counts, if any
     device: str = ""  # for the log, such as "cuda in bfloat16"
 
 
@@ -35,25 +39,26 @@ class Admission(Struct, frozen=True, array_like=True):
     snapshot: int  # the slot to copy its state from, or 0 to start from nothing
 
 
-class Chunk(Struct, array_like=True):
+class Chunk(Struct, array_like=True, gc=False):
     """One request's part of a step: the tokens at positions `start` to `start + count`."""
 
     slot: int
     start: int
     count: int
-    tokens: list[int]  # empty when the one token is the slot's last sample, which the device holds
-    new_pages: list[int]  # appended to the slot's page table, which an admission empties
+    tokens: Sequence[int]  # empty when the one token is the slot's last sample, which the device holds
+    new_pages: Sequence[int]  # appended to the slot's page table, which an admission empties
     sample: bool  # the chunk reaches the end of what is known, so draw the next token
-    scored: list[int] = []  # for prompt log-probabilities: the token after each of the first positions
+    scored: Sequence[int] = ()  # for prompt log-probabilities: the token after each of the first positions
     snapshot_at: int = 0  # a page boundary in (start, start + count] whose state goes to `snapshot_slot`
     snapshot_slot: int = 0  # 0 for no snapshot
 
 
 class Step(Struct, frozen=True, array_like=True):
-    """One forward pass. Steps run in order; within one, all admissions come before any chunk."""
+    """One forward pass. Steps run in order; within one, admissions come first, then saves, then chunks."""
 
     admissions: list[Admission]
     chunks: list[Chunk]
+    saves: list[tuple[int, int]] = []  # a slot, and the snapshot slot that its state is copied to
     masked: bool = False  # its `Masks` follow, once the step before it has given its tokens
 
 

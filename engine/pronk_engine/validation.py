@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from pronk_engine.config import CacheDType, Device, DType, EngineConfig, LoadFormat
+from pronk_engine.config import CacheDType, Device, DType, EngineConfig, LoadFormat, SchedulingPolicy
 from pronk_engine.errors import ContextLengthExceeded, InvalidRequest, StartupError
 from pronk_engine.presets import is_preset
 from pronk_engine.request import MAX_LOGPROBS, SamplingParams
@@ -25,6 +25,7 @@ _OPTIONAL_LIMITS = (
     "max_num_batched_tokens",
     "num_gpu_blocks_override",
     "block_size",
+    "max_step_ms",
 )
 
 
@@ -39,7 +40,7 @@ def check_config(config: EngineConfig) -> None:
     if not isinstance(config.model, str) or not config.model:
         raise StartupError(f"The model must be a string naming a hub id, a folder or a preset, not {config.model!r}.")
     kinds = {"device": Device, "dtype": DType, "kv_cache_dtype": CacheDType, "load_format": LoadFormat}
-    for field, choices in kinds.items():
+    for field, choices in (kinds | {"scheduling_policy": SchedulingPolicy}).items():
         require(field, getattr(config, field) in get_args(choices), f"one of {', '.join(get_args(choices))}")
     for field in ("tensor_parallel_size", *(name for name in _OPTIONAL_LIMITS if getattr(config, name) is not None)):
         value = getattr(config, field)
@@ -71,6 +72,13 @@ def checked_request(
     sampling = _sampling(sampling, capacity.vocab_size)
     _check_length(len(prompt), sampling, capacity.max_model_len)
     return _token_ids("prompt", prompt, capacity.vocab_size), sampling
+
+
+def checked_urgency(priority: int, deadline: float | None) -> tuple[int, float | None]:
+    """The same in plain Python numbers, or InvalidRequest."""
+    if not (_is(priority, Integral) and -_INT64_MAX - 1 <= priority <= _INT64_MAX):
+        raise InvalidRequest("priority must be a 64-bit integer.", "priority")
+    return int(priority), None if deadline is None else _number("deadline", deadline, 0, 1e18)
 
 
 def _check_length(prompt_length: int, sampling: SamplingParams, context: int) -> None:

@@ -7,6 +7,10 @@ from typing import Any
 from pronk_server.choice import Choice
 from pronk_server.errors import ApiError
 from pronk_server.job import Job
+from pronk_server.options import ServerOptions
+
+# By default, so many choices may be open for each that can run, and at least so many.
+CHOICES_A_SLOT, FEWEST_CHOICES = 8, 128
 
 log = logging.getLogger(__name__)
 
@@ -17,20 +21,22 @@ class Admission:
     The counts are kept here, on the event loop, because the engine's lag a step behind and would let a burst in.
     """
 
-    def __init__(self, max_choices: int | None, max_tokens: int | None) -> None:
-        self._max_choices = max_choices  # running or waiting
-        self._max_tokens = max_tokens  # in the prompts of choices that have no token yet
+    def __init__(self, options: ServerOptions) -> None:
+        self._max_choices = options.max_num_queued_reqs  # running or waiting
+        self._max_tokens = options.max_num_queued_tokens  # in the prompts of choices that have no token yet
         self._places: dict[asyncio.Task[Any], int] = {}
+        self._taken = 0
         self._prefilling: dict[asyncio.Task[Any], list[Choice]] = {}
+        self._backlog = 0  # at most: it is counted anew only when it reaches the limit
 
-    def reserve(self) -> None:
+    def reserve(self, max_num_seqs: int) -> None:
         """Takes one place before the body is parsed, so that the excess does not wait to be tokenized."""
         task = _current_task()
-        self._take(task, 1)
+        self._take(task, 1, self._max_choices or max(FEWEST_CHOICES, CHOICES_A_SLOT * max_num_seqs))
         task.add_done_callback(self._release)
 
     def admit(self, job: Job) -> None:
-        """Takes a place for each of the job's choices, in exchange for the one reserved."""
+        """Takes a place for each of the job's choices. Under the default bound, its one place is enough to enter."""
         task, choices = _current_task(), len(job.choices)
         if self._max_choices is not None and choices > self._max_choices:
             # No retry could succeed, so this is not a 503.
@@ -38,28 +44,27 @@ class Admission:
                 f"The request makes {choices} choices, over the --max-num-queued-reqs of {self._max_choices}.",
                 "n" if job.n > 1 else job.prompt_param,
             )
-        self._take(task, choices)
+        self._release(task)
+        self._take(task, choices, self._max_choices)
         self._prefilling[task] = job.choices
+        self._backlog += sum(len(choice.prompt) for choice in job.choices)
 
-    def _take(self, task: asyncio.Task[Any], places: int) -> None:
-        self._places.pop(task, None)
-        if self._max_choices is not None and sum(self._places.values()) + places > self._max_choices:
-            raise _full(f"--max-num-queued-reqs of {self._max_choices}")
+    def _take(self, task: asyncio.Task[Any], places: int, limit: int | None) -> None:
+        if limit is not None and self._taken + places > limit:
+            raise _full(f"--max-num-queued-reqs of {limit}")
         # As in vLLM, the request's own prompt is not counted, so one longer than the limit can still be served.
-        if self._max_tokens is not None and self._backlog() >= self._max_tokens:
+        if self._backlog >= self._max_tokens and self._count_backlog() >= self._max_tokens:
             raise _full(f"--max-num-queued-tokens of {self._max_tokens}")
         self._places[task] = places
+        self._taken += places
 
-    def _backlog(self) -> int:
-        self._prefilling = {
-            task: waiting
-            for task, choices in self._prefilling.items()
-            if (waiting := [choice for choice in choices if not choice.outputs])
-        }
-        return sum(len(choice.prompt) for choices in self._prefilling.values() for choice in choices)
+    def _count_backlog(self) -> int:
+        choices = (choice for choices in self._prefilling.values() for choice in choices)
+        self._backlog = sum(len(choice.prompt) for choice in choices if not choice.outputs)
+        return self._backlog
 
     def _release(self, task: asyncio.Task[Any]) -> None:
-        self._places.pop(task, None)
+        self._taken -= self._places.pop(task, 0)
         self._prefilling.pop(task, None)
 
 
@@ -71,4 +76,4 @@ def _current_task() -> asyncio.Task[Any]:
 
 def _full(limit: str) -> ApiError:
     log.info("Turned a request away at the %s", limit)
-    return ApiError(f"The server is at its {limit}. Try again shortly.", status=503, code="queue_full")
+    return ApiError(f"The server is at its {limit}. Try again shortly.", status=503, code="queue_full", retry_after=1)

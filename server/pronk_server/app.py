@@ -38,7 +38,8 @@ class App:
     def __init__(self, options: ServerOptions | None = None) -> None:
         options = options or ServerOptions()
         self.service: Service | None = None
-        self._admission = Admission(options.max_num_queued_reqs, options.max_num_queued_tokens)
+        self._admission = Admission(options)
+        self._slo = None if options.ttft_slo_ms is None else options.ttft_slo_ms / 1e3
         api = FastAPI(openapi_url=None)
         for kind in (ApiError, HTTPException, Exception):
             api.add_exception_handler(kind, _error_response)
@@ -78,7 +79,7 @@ class App:
         """Going to a thread and back can take a millisecond, so a job that takes no longer is made on the loop."""
         arrival: edge.Arrival = request.state.arrival
         service, raw = self._ready(), arrival.body
-        self._admission.reserve()
+        self._admission.reserve(service.engine.capacity.max_num_seqs)
         small = len(raw) <= small_bytes
         body = service.parse(raw, kind) if small else await asyncio.to_thread(service.parse, raw, kind)
         if small and body.is_plain:
@@ -88,7 +89,7 @@ class App:
             threads = compilers() if body.has_schemas else None
             job = await asyncio.get_running_loop().run_in_executor(threads, make, service, body)
         self._admission.admit(job)
-        return await reply(job, arrival)
+        return await reply(job, arrival, None if self._slo is None else arrival.time + self._slo)
 
     async def _models(self) -> Response:
         service = self._ready()

@@ -113,7 +113,7 @@ class ChatBody(GenerationBody, kw_only=True):
 
     @property
     def is_plain(self) -> bool:
-        return super().is_plain and not (self.tools or self.chat_template_kwargs)
+        return super().is_plain and not self.chat_template_kwargs
 
     def declared(self) -> list[Function]:
         return [_function_of(tool, f"tools[{index}]") for index, tool in enumerate(self.tools or ())]

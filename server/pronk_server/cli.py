@@ -8,12 +8,12 @@ import typer
 from typer import Option
 
 from pronk_engine import EngineConfig, EngineError, StartupError
-from pronk_engine.config import Device, DType, LoadFormat
+from pronk_engine.config import Device, DType, LoadFormat, SchedulingPolicy
 from pronk_engine.validation import check_config
 from pronk_server import flag_values, vllm_flags
 from pronk_server.bench.commands import commands
 from pronk_server.flag_values import CacheSpelling, context_length, token_count
-from pronk_server.options import GRACE_SECONDS, ServerOptions
+from pronk_server.options import GRACE_SECONDS, QUEUED_TOKENS, ServerOptions
 
 # Plain help, because rich's table cuts long flags short at 80 columns.
 main = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -53,11 +53,28 @@ def serve(
         int, Option(min=0, max=86400, help="The seconds that open requests get after SIGINT or SIGTERM.")
     ] = GRACE_SECONDS,
     max_num_queued_reqs: Annotated[
-        int | None, Option(min=1, help="The most requests that run or wait. More get a 503.")
+        int | None,
+        Option(min=1, help="The most requests that run or wait. More get a 503.", show_default="8 x max-num-seqs"),
     ] = None,
     max_num_queued_tokens: Annotated[
         int | None,
-        Option(parser=token_count, metavar="TOKENS", help="Requests get a 503 while so many prompt tokens wait."),
+        Option(
+            parser=token_count,
+            metavar="TOKENS",
+            help="Requests get a 503 while so many prompt tokens wait.",
+            show_default="32M",
+        ),
+    ] = None,
+    ttft_slo_ms: Annotated[
+        int | None,
+        Option(min=1, max=3_600_000, help="A request whose first token is predicted to take longer gets a 503."),
+    ] = None,
+    scheduling_policy: Annotated[
+        SchedulingPolicy, Option(help="Which prompts are read first. fcfs ignores requests' priority.")
+    ] = "shortest",
+    max_step_ms: Annotated[
+        int | None,
+        Option(min=1, help="How long prompts may hold up running streams.", show_default="100 on a GPU, 500 on a CPU"),
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL on the hub.")] = None,
     download_dir: Annotated[str | None, Option(help="Where downloads are kept, in place of the hub's cache.")] = None,
@@ -139,6 +156,8 @@ def serve(
             enable_prefix_caching=enable_prefix_caching,
             enforce_eager=enforce_eager,
             seed=seed,
+            scheduling_policy=scheduling_policy,
+            max_step_ms=max_step_ms,
         )
         check_config(config)
         options = ServerOptions(
@@ -147,7 +166,8 @@ def serve(
             allowed_origins=flag_values.origins(allowed_origins),
             shutdown_timeout=shutdown_timeout,
             max_num_queued_reqs=max_num_queued_reqs,
-            max_num_queued_tokens=max_num_queued_tokens,
+            max_num_queued_tokens=max_num_queued_tokens or QUEUED_TOKENS,
+            ttft_slo_ms=ttft_slo_ms,
             tokenizer=tokenizer,
             chat_template=None if chat_template is None else flag_values.chat_template(chat_template),
             template_kwargs=flag_values.template_kwargs(default_chat_template_kwargs),

@@ -1,5 +1,6 @@
 """Failures, in OpenAI's error envelope."""
 
+import math
 from typing import Literal
 
 import msgspec
@@ -20,11 +21,20 @@ class Envelope(msgspec.Struct):
 class ApiError(Exception):
     """Ends a request with an error. `param` names the field at fault."""
 
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        retry_after: int = 5,
+    ) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
         self.code = code
+        self.retry_after = retry_after  # seconds, sent with a 503
 
     def envelope(self) -> bytes:
         error = Failure(
@@ -37,12 +47,17 @@ class ApiError(Exception):
         if self.status == 401:
             headers["WWW-Authenticate"] = "Bearer"
         if self.status == 503:
-            headers["Retry-After"] = "1" if self.code == "queue_full" else "5"
+            headers["Retry-After"] = str(self.retry_after)
         return Response(self.envelope(), self.status, headers, media_type="application/json")
 
 
 def engine_failed(reason: object) -> ApiError:
     return ApiError(f"The engine has stopped: {reason}", status=503, code="engine_failed")
+
+
+def too_late(reason: str, late: float) -> ApiError:
+    message = f"The server cannot meet its --ttft-slo-ms for this request. {reason}"
+    return ApiError(message, status=503, code="ttft_slo", retry_after=min(math.ceil(late), 60))
 
 
 def server_failed() -> ApiError:

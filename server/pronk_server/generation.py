@@ -10,7 +10,7 @@ from typing import Self
 from pronk_engine import EngineError, Output, Prefill
 from pronk_server.choice import Choice, Delta
 from pronk_server.edge import Arrival
-from pronk_server.errors import ApiError, engine_failed
+from pronk_server.errors import ApiError, engine_failed, too_late
 from pronk_server.job import Job, Json
 from pronk_server.timings import Timings
 
@@ -30,15 +30,17 @@ class _Running:
 class Generation:
     """Entering submits the job. Leaving, for whatever reason, aborts what is left of it and logs one line."""
 
-    def __init__(self, job: Job, arrival: Arrival) -> None:
+    def __init__(self, job: Job, arrival: Arrival, deadline: float | None) -> None:
         self.timings: Timings | None = None  # of the first token of any choice
         self._job = job
         self._arrival = arrival
+        self._deadline = deadline
         self._engine = job.service.engine
         self._metrics = job.service.metrics
         self._running: dict[int, _Running] = {}
         self._outputs: deque[Output] = deque()
         self._wake = asyncio.Event()
+        self._refused = False
         self._prompts_read: set[int] = set()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
@@ -46,6 +48,10 @@ class Generation:
         self._heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._beat)
         try:
             await self._submit()
+            if self._deadline is not None:  # a refusal must come before a stream's headers
+                await self._wake.wait()
+                for output in self._outputs:
+                    self._check(output)
         except BaseException as error:
             await self.__aexit__(type(error))
             raise
@@ -57,7 +63,7 @@ class Generation:
             self._engine.abort(request_id)
         elapsed = time.monotonic() - self._arrival.time
         if error:
-            outcome = "failed" if issubclass(error, Exception) else "aborted"
+            outcome = "refused" if self._refused else "failed" if issubclass(error, Exception) else "aborted"
         else:
             assert self.timings
             outcome = "finished"
@@ -94,13 +100,16 @@ class Generation:
         }
 
     async def _submit(self) -> None:
-        deliver = self._job.service.relay.to(self._receive)
+        deliver, priority = self._job.service.relay.to(self._receive), self._job.body.priority or 0
         for choice in self._job.choices:
             running = _Running(choice)
             try:
-                self._running[self._engine.submit(choice.prompt, choice.sampling, deliver)] = running
+                request_id = self._engine.submit(
+                    choice.prompt, choice.sampling, deliver, priority=priority, deadline=self._deadline
+                )
             except EngineError as error:
                 raise engine_failed(error) from None
+            self._running[request_id] = running
             await asyncio.sleep(0)  # many long prompts would otherwise hold the loop
 
     def _receive(self, output: Output) -> None:
@@ -118,10 +127,7 @@ class Generation:
             running = self._running.get(output.request_id)
             if running is None:
                 continue  # it was on its way when a stop string ended its choice
-            if output.error is not None:
-                if output.param:
-                    raise ApiError(output.error, self._job.field_for(output.param))
-                raise engine_failed(output.error) if self._engine.failure else ApiError(output.error, status=500)
+            self._check(output)
             delta = running.choice.advance(output)
             now = time.monotonic()
             if output.prefill:
@@ -138,6 +144,16 @@ class Generation:
                 if not output.finish_reason:
                     self._engine.abort(output.request_id)
             yield delta
+
+    def _check(self, output: Output) -> None:
+        if output.error is None:
+            return
+        if output.late is not None:
+            self._refused = True
+            raise too_late(output.error, output.late)
+        if output.param:
+            raise ApiError(output.error, self._job.field_for(output.param))
+        raise engine_failed(output.error) if self._engine.failure else ApiError(output.error, status=500)
 
     def _count_prefill(self, running: _Running, prefill: Prefill, now: float) -> None:
         if self.timings is None:

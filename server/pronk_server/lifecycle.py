@@ -46,11 +46,12 @@ def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -
         app.service = service
         limits = service.engine.capacity
         log.info(
-            "Running on %s: max_model_len=%d max_num_seqs=%d max_num_batched_tokens=%d cache_tokens=%d",
+            "Running on %s: max_model_len=%d max_num_seqs=%d max_num_batched_tokens=%d max_step_ms=%d cache_tokens=%d",
             limits.device,
             limits.max_model_len,
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
+            limits.max_step_ms,
             limits.pages * limits.page_size,
         )
         log.info("Ready in %.1f s: serving %s at %s/v1", time.monotonic() - started, service.name, url)

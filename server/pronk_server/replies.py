@@ -23,11 +23,12 @@ _EVENT = b"data: %b\n\n"
 log = logging.getLogger(__name__)
 
 
-async def reply(job: Job, arrival: Arrival) -> Response:
+async def reply(job: Job, arrival: Arrival, deadline: float | None) -> Response:
+    generation = Generation(job, arrival, deadline)
     if job.body.stream:
-        return _EventStream(_events(job, arrival))
+        return _EventStream(_events(job, arrival, generation))
     deltas: list[list[Delta]] = [[] for _ in job.choices]
-    async with Generation(job, arrival) as generation:
+    async with generation:
         while not generation.finished:
             for delta in await generation.wait():
                 deltas[delta.index].append(delta)
@@ -36,12 +37,12 @@ async def reply(job: Job, arrival: Arrival) -> Response:
     return Response(encode(_heading(job, job.reply_object) | job.preamble() | result), media_type="application/json")
 
 
-async def _events(job: Job, arrival: Arrival) -> AsyncGenerator[bytes]:
-    """Yields as soon as the job is submitted, and then the events that are ready together, for one write."""
-    generation = Generation(job, arrival)
-    events = _Events(job, generation)
+async def _events(job: Job, arrival: Arrival, generation: Generation) -> AsyncGenerator[bytes]:
+    """Yields as soon as the job is accepted, and then the events that are ready together, for one write."""
+    events, accepted = _Events(job, generation), False
     try:
         async with generation:
+            accepted = True
             yield b""
             while not generation.finished:
                 for delta in await generation.wait():
@@ -49,6 +50,8 @@ async def _events(job: Job, arrival: Arrival) -> AsyncGenerator[bytes]:
                     events.add(await asyncio.to_thread(job.chunk_choice, delta) if scored else job.chunk_choice(delta))
                 yield events.take() or b": waiting\n\n"  # the last token, too, goes before the log is written
     except ApiError as error:
+        if not accepted:
+            raise
         yield events.take() + _EVENT % error.envelope()
     except Exception:
         log.exception("Request %r broke off", arrival.request_id)

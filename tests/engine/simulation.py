@@ -84,6 +84,8 @@ class Device:
             assert 1 <= admission.slot <= self.capacity.max_num_seqs
             self.slots[admission.slot] = Slot(admission, list(admission.history))
             self.states[admission.slot] = self.states[admission.snapshot]
+        for slot, snapshot in step.saves:
+            self.states[snapshot] = self.states[slot]
         for chunk in step.chunks:
             self.slots[chunk.slot].pages += chunk.new_pages
         self.check(step)
@@ -99,7 +101,7 @@ class Device:
         assert len({chunk.slot for chunk in step.chunks}) == len(step.chunks)
         used = [page for chunk in step.chunks for page in self.slots[chunk.slot].pages]
         assert all(1 <= page <= capacity.pages for page in used)
-        saved = [chunk.snapshot_slot for chunk in step.chunks if chunk.snapshot_slot]
+        saved = [chunk.snapshot_slot for chunk in step.chunks if chunk.snapshot_slot] + [to for _, to in step.saves]
         assert len(set(saved)) == len(saved), "a snapshot has two writers"
         for chunk in step.chunks:
             slot, end = self.slots[chunk.slot], chunk.start + chunk.count
@@ -167,6 +169,7 @@ class Simulation:
         snapshots: int | None = None,  # None for a model without slot state
         steps_in_flight: int = 1,
         prefix_caching: bool = True,
+        policy: str = "shortest",
     ) -> None:
         self.capacity = Capacity(
             max_model_len=pages * page_size,
@@ -181,7 +184,7 @@ class Simulation:
             eos_token_ids=(EOS,),
         )
         self.now = 0.0
-        self.scheduler = Scheduler(self.capacity, prefix_caching=prefix_caching, clock=lambda: self.now)
+        self.scheduler = Scheduler(self.capacity, policy=policy, prefix_caching=prefix_caching, clock=lambda: self.now)
         self.device = Device(self.capacity)
         self.steps: list[Step] = []
         self.in_flight: deque[Step] = deque()
@@ -192,11 +195,12 @@ class Simulation:
     def pages_in_use(self) -> int:
         return self.scheduler.stats.pages_in_use
 
-    def add(self, prompt, mask_seconds=0.0, **sampling) -> Run:
+    def add(self, prompt, mask_seconds=0.0, priority=0, **sampling) -> Run:
         defaults = {"max_tokens": 1, "ignore_eos": True, "seed": 0, "logprobs": 0}
         run = Run(len(self.runs), list(prompt), SamplingParams(**defaults | sampling))
         self.runs.append(run)
-        self.scheduler.add(run.id, run.prompt, run.sampling, run.sampling.grammar and Shift(mask_seconds))
+        constraint = run.sampling.grammar and Shift(mask_seconds)
+        self.scheduler.add(run.id, run.prompt, run.sampling, constraint, priority=priority)
         return run
 
     def abort(self, run: Run) -> None:

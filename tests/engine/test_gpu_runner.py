@@ -90,6 +90,18 @@ def test_a_prefix_hit_equals_a_cold_run_where_selection_drops_tokens(tmp_path):
     assert (hit.tokens, hit.logprobs) == (cold.tokens, cold.logprobs)
 
 
+def test_the_turn_after_a_prompt_of_whole_pages_starts_from_its_end(tmp_path):
+    folder = write_checkpoint(tmp_path, SMALL_GLM)
+    gpu = InProcess(folder, device="cuda", max_num_batched_tokens=200, max_num_seqs=4, num_gpu_blocks_override=8)
+
+    [first] = gpu.generate([random_tokens(256)], 5)
+    [second] = gpu.generate([first.tokens], 40)
+
+    [exact] = InProcess(folder).generate([second.tokens], 1, prompt_logprobs=0)
+    assert second.cached_tokens == 256
+    assert gap(second.logprobs, exact.logprobs[-41:-1]) < 0.06
+
+
 @pytest.mark.parametrize("fp8", [False, True])
 def test_two_nccl_ranks_on_one_card_agree_with_one_rank(fp8, tmp_path, monkeypatch):
     monkeypatch.setenv("PRONK_SHARE_GPU", "1")

@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from pronk_engine import Engine, EngineConfig, InvalidRequest, SamplingParams
+from tests import releases
 from tests.engine.simulation import Simulation
 from tests.engine.test_engine import TINY_LLAMA
 
@@ -25,12 +26,14 @@ def tokenizer():
     return tokenizer
 
 
-@pytest.fixture(scope="module")
-def engine(tokenizer, tmp_path_factory):
-    """Two ranks, whose vocabulary is larger than the tokenizer's and no multiple of 32."""
-    folder = tmp_path_factory.mktemp("llama")
-    (folder / "config.json").write_text(json.dumps(TINY_LLAMA | {"vocab_size": 301, "eos_token_id": EOS}))
-    config = EngineConfig(str(folder), "cpu", load_format="dummy", tensor_parallel_size=2, max_model_len=512)
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def engine(request, tokenizer, tmp_path_factory):
+    """Its vocabulary is larger than the tokenizer's, and no multiple of 32. On the CPU it has two ranks."""
+    folder, on_cpu = tmp_path_factory.mktemp("model"), request.param == "cpu"
+    raw = TINY_LLAMA | {"vocab_size": 301} if on_cpu else releases.GRANITE | {"num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(raw | {"eos_token_id": EOS}))
+    limits = {"tensor_parallel_size": 2 if on_cpu else 1, "max_num_seqs": 40, "num_gpu_blocks_override": 2000}
+    config = EngineConfig(str(folder), request.param, load_format="dummy", **limits)
     with Engine(config) as engine:
         with pytest.raises(InvalidRequest, match="use_tokenizer"):
             engine.generate([[1]], SamplingParams(grammar='start: "a"'))
@@ -65,7 +68,7 @@ def test_log_probabilities_are_the_models_own(engine):
     [scored] = engine.generate([[5, *forced.tokens]], SamplingParams(max_tokens=0, prompt_logprobs=0))
 
     got, want = ([entry.logprob for entry in entries] for entries in (forced.logprobs, scored.prompt_logprobs))
-    torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
+    torch.testing.assert_close(got, want, atol=0.05 if "bfloat16" in engine.capacity.device else 1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

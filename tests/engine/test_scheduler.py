@@ -11,11 +11,11 @@ def counts(sim: Simulation) -> list[list[int]]:
     return [[chunk.count for chunk in step.chunks] for step in sim.steps]
 
 
-def test_decodes_go_first_and_prompts_share_the_rest_in_order() -> None:
-    sim = Simulation(budget=8)
+def test_under_fcfs_decodes_go_first_and_prompts_share_the_rest_in_order() -> None:
+    sim = Simulation(budget=8, policy="fcfs")
     sim.add(range(2), max_tokens=4)
     sim.add(range(10, 26))
-    sim.add(range(30, 35))
+    sim.add(range(30, 35), priority=-1)
     sim.drain()
 
     assert counts(sim) == [[2, 6], [1, 7], [1, 3, 4], [1, 1]]
@@ -36,7 +36,7 @@ def test_a_decode_is_planned_before_its_token_is_known() -> None:
     sim = Simulation(steps_in_flight=2)
     sim.finish(range(3), max_tokens=3)
 
-    assert [step.chunks[0].tokens for step in sim.steps] == [[0, 1, 2], [], []]
+    assert [list(step.chunks[0].tokens) for step in sim.steps] == [[0, 1, 2], [], []]
 
 
 def test_a_stop_token_ends_the_reply_although_another_step_is_in_flight() -> None:
@@ -196,7 +196,7 @@ def test_eviction_takes_the_end_of_the_least_recently_used_prefix() -> None:
 def test_a_prefix_outlives_the_request_whose_copy_of_it_was_evicted() -> None:
     sim = Simulation(pages=8)
     sim.add(range(9))
-    sim.add(range(9), max_tokens=3)  # in the same step, so on pages of its own
+    sim.add(range(9), max_tokens=3, prompt_logprobs=0)  # which needs pages of its own
     sim.advance(1)
     sim.finish(range(20, 37))
 
@@ -231,13 +231,38 @@ def test_a_shared_system_prompt_gets_a_snapshot_when_it_is_seen_again() -> None:
     assert counts(sim) == [[14], [8], [6], [6]]  # only the chunk with two snapshots in it is cut
 
 
-def test_requests_in_one_step_save_a_common_state_once() -> None:
-    sim = Simulation(snapshots=4)
-    for question in (50, 60, 70):
-        sim.add([*range(8), question])
+@pytest.mark.parametrize("budget", [5, 64])
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+@pytest.mark.parametrize("snapshots", [None, 8])
+def test_requests_that_arrive_together_compute_a_common_prefix_once(snapshots, steps_in_flight, budget) -> None:
+    sim = Simulation(pages=32, snapshots=snapshots, steps_in_flight=steps_in_flight, budget=budget)
+    runs = [sim.add([*range(18), *[question] * length]) for question, length in ((50, 14), (60, 3), (70, 9), (80, 1))]
     sim.drain()
 
-    assert [chunk.snapshot_at for chunk in sim.steps[0].chunks] == [8, 0, 0]
+    assert sorted(run.cached_tokens for run in runs) == [0, 16, 16, 16]
+    assert sum(map(sum, counts(sim))) == sum(len(run.prompt) for run in runs) - 3 * 16
+
+
+def test_a_request_that_waited_for_a_prefix_reads_it_itself_if_the_other_is_aborted() -> None:
+    sim = Simulation(budget=4, snapshots=4)
+    first, second = sim.add([*range(16), 50]), sim.add([*range(16), 60])
+    sim.advance(2)
+    sim.abort(first)
+    sim.drain()
+
+    assert len(second.tokens) == 1
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+@pytest.mark.parametrize("snapshots", [None, 4])
+@pytest.mark.parametrize(("turn", "reply"), [(4, 2), (8, 4), (3, 1), (5, 7), (1, 3)])
+def test_each_of_twenty_turns_reuses_all_but_a_page(turn, reply, snapshots, steps_in_flight) -> None:
+    sim, history = Simulation(pages=64, snapshots=snapshots, steps_in_flight=steps_in_flight), []
+    for number in range(20):
+        run = sim.finish([*history, *[number] * turn], max_tokens=reply)
+
+        assert run.cached_tokens >= len(history) - sim.capacity.page_size
+        history = run.prompt + run.tokens
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])

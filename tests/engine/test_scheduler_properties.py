@@ -16,6 +16,7 @@ def random_simulation(rng: random.Random, stateful: bool, steps_in_flight: int) 
         snapshots=rng.choice([0, 1, 2, 3, 8]) if stateful else None,
         steps_in_flight=steps_in_flight,
         prefix_caching=rng.random() < 0.9,
+        policy=rng.choice(["shortest", "shortest", "fcfs", "priority"]),
     )
 
 
@@ -37,6 +38,7 @@ def add_random_request(rng: random.Random, sim: Simulation) -> None:
         max_tokens=max_tokens,
         min_tokens=rng.choice([0, rng.randint(0, max_tokens or 0)]),
         seed=rng.randrange(2),
+        priority=rng.choice([0, 0, -1, 1]),
         ignore_eos=rng.random() < 0.5,
         stop_token_ids=tuple(rng.sample(range(VOCABULARY), rng.choice([0, 10]))),
         presence_penalty=rng.choice([0.0, 1.0]),
@@ -75,6 +77,7 @@ def test_replies_equal_a_run_alone_and_nothing_leaks_or_starves(stateful: bool, 
             assert (stats.running, stats.waiting, stats.pages_in_use) == (0, 0, 0)
             assert sorted(cache.free_slots) == list(range(1, sim.capacity.max_num_seqs + 1))
             assert cache.snapshots.available == sim.capacity.snapshots
+            assert not any(vars(cache.forks).values())
         except Exception as error:
             error.add_note(f"seed {seed}: {sim.capacity}")
             raise

@@ -39,7 +39,8 @@ class ScriptedEngine:
         self.script = []
         self.hold_after = None  # a number of tokens
         self.failure = None
-        self.submitted = []
+        self.late = None  # seconds, with which every request is refused
+        self.submitted, self.urgencies = [], []
         self._open = {}
         self._ids = itertools.count()
         self._lock = threading.Lock()
@@ -63,12 +64,16 @@ class ScriptedEngine:
             self._grammars.start(sampling.grammar)
         return checked_request(prompt, sampling, self.capacity)[0]
 
-    def submit(self, prompt, sampling, deliver):
+    def submit(self, prompt, sampling, deliver, priority=0, deadline=None):
         prompt, sampling = checked_request(self.check(prompt, sampling), sampling, self.capacity)
         with self._lock:
             request_id = next(self._ids)
             self.submitted.append((list(prompt), sampling))
-            self._open[request_id] = self._outputs(request_id, prompt, sampling), deliver
+            self.urgencies.append((priority, deadline))
+            if self.late is None:
+                self._open[request_id] = self._outputs(request_id, prompt, sampling), deliver
+            else:
+                deliver(Output(request_id, None, error="Too slow.", late=self.late))
         return request_id
 
     def abort(self, request_id):

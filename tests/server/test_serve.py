@@ -127,6 +127,15 @@ class TestSmolLM2:
         assert min(first.timings.values()) > 0
         assert sum(first.timings.values()) == pytest.approx(ttft)
 
+    def test_a_short_prompt_overtakes_one_of_4000_tokens(self, server):
+        with server.begin(COMPLETIONS, prompt=list(range(4000)), max_tokens=1):
+            assert eventually(lambda: server.load()[0] == 1)
+
+            server.complete("Hello", max_tokens=1)
+
+            assert server.load()[0] == 1
+        assert eventually(lambda: server.load() == (0, 0, 0))
+
     @pytest.mark.parametrize("stream", [False, True])
     def test_hang_ups_bring_the_gauges_to_zero(self, server, stream):
         connections = [server.begin(CHAT, messages=HELLO, ignore_eos=True, stream=stream) for _ in range(6)]
@@ -161,6 +170,14 @@ def test_a_simulated_rank_starts_serves_token_ids_and_stops_cleanly(tmp_path, ti
     assert server.process.returncode == 0
     assert all_ended(children)
     assert "Traceback" not in server.log.read_text()
+
+
+def test_a_request_that_cannot_meet_the_slo_is_refused_and_leaves_nothing(tmp_path, tiny_model):
+    with pronk_serve(tmp_path, tiny_model, "--load-format", "dummy", "--ttft-slo-ms", "1") as server:
+        response = server.wait_until_ready().http.post(COMPLETIONS, json={"prompt": [5] * 8000, "stream": True})
+
+        assert (response.status_code, response.json()["error"]["code"]) == (503, "ttft_slo")
+        assert int(response.headers["retry-after"]) >= 1 and server.load() == (0, 0, 0)
 
 
 def test_a_borrowed_tokenizer_serves_chat_until_the_engine_dies(tmp_path, tiny_model):

@@ -21,7 +21,8 @@ def wanted_capacity(config: EngineConfig, release: Release, device: Device) -> C
     return Capacity(
         max_model_len=config.max_model_len or longest,
         max_num_seqs=config.max_num_seqs or (256 if device.is_gpu else 64),
-        max_num_batched_tokens=config.max_num_batched_tokens or (16_384 if device.is_gpu else 128),
+        max_num_batched_tokens=config.max_num_batched_tokens or (16_384 if device.is_gpu else 512),
+        max_step_ms=config.max_step_ms or (100 if device.is_gpu else 500),
         page_size=device.page_size,
         pages=0,
         stateful=False,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from queue import Queue
 
 from pronk_engine.channel import Channel, stay_awake
-from pronk_engine.child import reporting_failure, run_child
+from pronk_engine.child import calm_collector, reporting_failure, run_child
 from pronk_engine.messages import Progress, Ready, StartRank
 from pronk_engine.step import Masks, Step, StepResult
 
@@ -36,6 +36,7 @@ def main(parent: Channel, peers: list[Channel]) -> None:
     runner = Runner(start.config, start.rank, start.rendezvous, progress)
     # Results are awaited on another thread, so that this one can launch the next step meanwhile.
     threading.Thread(target=collect, name="results", daemon=True).start()
+    calm_collector()
     parent.send(Ready(runner.capacity if reports else None))
     selector = selectors.PollSelector()
     selector.register(scheduler, selectors.EVENT_READ)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from msgspec.structs import replace
 
 from pronk_engine.config import EngineConfig
 from pronk_engine.errors import StartupError
@@ -35,9 +36,11 @@ class Runner:
         self.forward = Forward(self.model, self.group, wanted, self.head.sampler.last_tokens)
         self.cache.allocate(pages=1, slots=1)
         room = self.group.minimum(cache_room(device, self._compile(progress) if device.is_gpu else weight_bytes))
-        self.capacity = capacity = fit_capacity(wanted, config, self.cache, room)
+        capacity = fit_capacity(wanted, config, self.cache, room)
         self.cache.allocate(1 + capacity.pages, 1 + capacity.max_num_seqs + capacity.snapshots)
         self.forward = Forward(self.model, self.group, capacity, self.head.sampler.last_tokens)
+        sizes = {shape.tokens for shape, _ in self.forward.buckets if shape.tiles}
+        self.capacity = replace(capacity, step_sizes=tuple(sorted(sizes)))
         if device.is_gpu:
             if not config.enforce_eager:
                 for done, bucket in enumerate(sorted(self.forward.buckets, reverse=True)):
@@ -56,6 +59,8 @@ class Runner:
         for admission in step.admissions:
             self.cache.restore(admission.slot, admission.snapshot)
             self.forward.clear(admission.slot)
+        for slot, snapshot in step.saves:
+            self.cache.restore(snapshot, slot)
         hidden = self.forward(step.chunks)
         for admission in step.admissions:  # only now, when the device has work to hide these copies behind
             self.head.admit(admission)
@@ -91,4 +96,5 @@ class Runner:
         self.head.admit(Admission(0, sampling, 1, [], 0))
         chunks = [Chunk(0, 0, 1, [], [], sample=True) for _ in range(bucket.shape.seqs)]
         chunks[0].scored = [0] * min(bucket.shape.tokens, SCORED_ROWS)
-        self.head(self.forward.rehearse(bucket), chunks)()
+        masks = {0: b"\xff\xff\xff\xff" * -(-self.forward.capacity.vocab_size // 32)}
+        self.head(self.forward.rehearse(bucket), chunks, masks)()

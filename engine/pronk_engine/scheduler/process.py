@@ -1,17 +1,19 @@
 """The scheduler's process: takes the caller's commands and rank 0's results, and sends out steps."""
 
 import selectors
+import time
 from array import array
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from pronk_engine.channel import Channel, stay_awake
-from pronk_engine.child import run_child
+from pronk_engine.child import calm_collector, run_child
 from pronk_engine.errors import InvalidRequest
-from pronk_engine.grammar import Grammars
-from pronk_engine.messages import Abort, Command, Report, StartScheduler, UseTokenizer
+from pronk_engine.grammar import Constraint, Grammars
+from pronk_engine.messages import Abort, Command, Progress, Ready, Report, StartScheduler, Submit, UseTokenizer
 from pronk_engine.request import Output
+from pronk_engine.scheduler.calibration import calibrate
 from pronk_engine.scheduler.compiler import Compiler
 from pronk_engine.scheduler.scheduler import Scheduler
 from pronk_engine.step import Masks, Step, StepResult
@@ -23,9 +25,15 @@ class Loop:
     def __init__(self, caller: Channel, ranks: list[Channel]) -> None:
         start: StartScheduler = caller.receive(StartScheduler)
         self.caller, self.ranks, self.capacity = caller, ranks, start.capacity
-        self.scheduler = Scheduler(start.capacity, prefix_caching=start.prefix_caching, seed=start.seed)
+        caller.send(Progress("Timing steps", 0, 0))
+        costs = calibrate(start.capacity, self._time)
+        self.scheduler = Scheduler(
+            start.capacity, costs, policy=start.policy, prefix_caching=start.prefix_caching, seed=start.seed
+        )
         self.compiler = Compiler()
         self.reported = self.scheduler.stats
+        calm_collector()
+        caller.send(Ready(None))
 
     def run(self) -> None:
         selector = selectors.PollSelector()
@@ -33,18 +41,27 @@ class Loop:
         selector.register(self.ranks[0], selectors.EVENT_READ, (0, self._complete))
         selector.register(self.compiler, selectors.EVENT_READ, (1, self._add_compiled))
         selector.register(self.caller, selectors.EVENT_READ, (2, self._obey))
+        patience = 0.0
         while True:
-            if self.capacity.steps_in_flight > 1:  # otherwise the model needs every core
+            if patience:
+                stay_awake(selector, seconds=patience)
+            elif self.capacity.steps_in_flight > 1:  # otherwise the model needs every core
                 stay_awake(selector)
             # Read what has piled up, so that it can join one step, but no more than a step could admit.
             for count in range(self.capacity.max_num_seqs):
-                if not (ready := selector.select(0 if count else None)):
+                if not (ready := selector.select(0 if count or patience else None)):
                     break
                 min(key.data for key, _ in ready)[1]()
-            while (step := self.scheduler.plan()) is not None:
+            while not (patience := self.scheduler.patience) and (step := self.scheduler.plan()) is not None:
                 self._broadcast(step)
                 self._send_masks()
             self._report([])
+
+    def _time(self, step: Step) -> float:
+        started = time.monotonic()
+        self._broadcast(step)
+        self.ranks[0].receive(StepResult)
+        return time.monotonic() - started
 
     def _complete(self) -> None:
         self._report(self.scheduler.complete(self.ranks[0].receive(StepResult)))
@@ -59,16 +76,21 @@ class Loop:
                 self.compiler.abort(command.request_id)
                 self.scheduler.abort(command.request_id)
             elif command.sampling.grammar is None:
-                self.scheduler.add(command.request_id, array("I", command.prompt), command.sampling)
+                self._add(command)
             else:
                 self.compiler.add(command)
 
     def _add_compiled(self) -> None:
         for submit, compiled in self.compiler.take():
             try:
-                self.scheduler.add(submit.request_id, array("I", submit.prompt), submit.sampling, compiled.result())
+                self._add(submit, compiled.result())
             except InvalidRequest as error:
                 self._report([Output(submit.request_id, None, error=str(error), param=error.param)])
+
+    def _add(self, submit: Submit, constraint: Constraint | None = None) -> None:
+        request = submit.request_id, array("I", submit.prompt), submit.sampling, constraint
+        if refusal := self.scheduler.add(*request, priority=submit.priority, deadline=submit.deadline):
+            self._report([refusal])
 
     def _send_masks(self) -> None:
         masks, failures = self.scheduler.masks()

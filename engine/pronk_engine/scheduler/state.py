@@ -16,21 +16,29 @@ class Request:
     tokens: "array[int]"  # the prompt, then the reply as far as results have come back
     prompt_length: int
     max_length: int  # of prompt and reply together
+    arrival: int  # counts up
+    priority: int = 0  # lowest first
+    deadline: float = math.inf  # for its first token
     constraint: Constraint | None = None  # has followed `tokens`
     rests_until: float = -math.inf  # after a slow mask
     digests: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
     scores: list[Logprobs] = field(default_factory=list)  # for prompt tokens 1 onwards
-    chunks_in_flight: int = 0
     ended: bool = False
     cached_tokens: int | None = None  # set by the first admission
     started_at: float | None = None
     link_seconds_at_start: float = 0.0
     reply_snapshot: bytes | None = None  # the digest of the snapshot that the next one in the reply replaces
 
+    # While it is in the queue.
+    rank: tuple[int, int, int] = (0, 0, 0)  # lowest first
+    reusable: int = 0  # leading pages that a prefix hit could spare it
+    shared: int = 0  # those of them that an earlier prompt in the queue had too
+
     # Set anew by each admission.
     slot: int = 0  # 0 while waiting
     prefill_end: int = 0  # how many tokens were known
-    planned: int = 0  # positions that are cached, or in a step that has been sent
+    planned: int = 0  # positions that are cached, or in a step that has been sent. While it waits, a guess
+    plain_until: int = 0  # up to this position, its decodes need no page, snapshot or mask
     pages: list[int] = field(default_factory=list)
     pages_sent: int = 0
     pages_published: int = 0
@@ -42,9 +50,9 @@ class Request:
         return self.planned < self.prefill_end
 
     @property
-    def decoding(self) -> bool:
-        """A reply's last token is never fed back, so its position is never planned."""
-        return self.prefill_end <= self.planned < self.max_length - 1
+    def unplanned(self) -> int:
+        """Of a request in the queue."""
+        return len(self.tokens) - self.planned
 
     @property
     def scoring(self) -> bool:

@@ -1,0 +1,113 @@
+"""Predicts when the requests in the queue will get their first tokens, to turn away those that would be late."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import accumulate
+
+from pronk_engine.request import Output
+from pronk_engine.scheduler.budget import OLDEST_SHARE, Budget
+from pronk_engine.scheduler.costs import Costs, Load
+from pronk_engine.scheduler.planner import Planner
+from pronk_engine.scheduler.state import Request
+
+# Predictions are multiplied by a margin, which grows with each first token that is late. It settles where 2% are.
+LEAST_MARGIN, MOST_MARGIN = 1.1, 2.0
+AFTER_LATE, AFTER_TIMELY = 0.02, -0.0004
+MEMORY_SECONDS = 4.0  # the arrivals of so long ago stand for those to come
+REPLY_TOKENS = 256  # the guess at a reply's length, until some have ended
+
+
+class Forecast:
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+        self._calibrated = Costs(planner.costs.sizes, planner.costs.weights)
+        self._margin = LEAST_MARGIN
+        self._reply_tokens = float(REPLY_TOKENS)
+        self._admitted: deque[tuple[float, tuple[int, int, int], float]] = deque(maxlen=512)  # time, rank, seconds
+
+    def note_first_token(self, request: Request, now: float) -> None:
+        change = AFTER_LATE if now > request.deadline else AFTER_TIMELY
+        self._margin = min(max(self._margin + change, LEAST_MARGIN), MOST_MARGIN)
+
+    def note_reply(self, request: Request) -> None:
+        self._reply_tokens += (len(request.tokens) - request.prompt_length - self._reply_tokens) / 32
+
+    def refusal(self, request: Request, now: float, free_at: float) -> Output | None:
+        """None if the newest request can stay in the queue. The device is busy until `free_at`."""
+        costs, busy = self._planner.costs, max(free_at - now, 0.0)
+        waits = self._waits(request, costs)
+        wait = next(waits)[1]
+        if self._planner.has_one:  # or a slow spell could leave it refusing everything, with no step to learn from
+            seconds = (busy + min(wait, next(self._waits(request, self._calibrated))[1])) * LEAST_MARGIN
+        else:
+            # Later arrivals will overtake it, if they are like those that would have lately.
+            since = now - MEMORY_SECONDS
+            overtaking = sum(
+                seconds for at, rank, seconds in self._admitted if at > since and rank[:2] < request.rank[:2]
+            )
+            seconds = (busy + wait / max(1 - overtaking / MEMORY_SECONDS, OLDEST_SHARE)) * self._margin
+        if (late := now + seconds - request.deadline) > 0:
+            return Output(
+                request.id, None, error=f"The first token would take about {seconds * 1e3:,.0f} ms.", late=late
+            )
+        for other, wait in waits:
+            if (late := now + busy + wait - other.deadline) > 0 and other.deadline > now:
+                return Output(request.id, None, error="It would make an earlier request late.", late=late)
+        self._admitted.append((now, request.rank, costs.marginal(request.planned, request.unplanned)))
+        return None
+
+    def _waits(self, first: Request, costs: Costs) -> Iterator[tuple[Request, float]]:
+        """From `first` on, each request in the queue and the seconds of new steps until it has been read."""
+        planner, size = self._planner, self._planner.capacity.page_size
+        running = planner.running.values()
+        decodes = Load(len(running), len(running), context=sum(request.planned for request in running))
+
+        def step(tokens: int) -> float:
+            load = replace(decodes)
+            load.add_prompt(0, tokens)
+            return costs.seconds(load)
+
+        budget = Budget(planner.capacity, costs, decodes, lone=planner.has_one)
+        room = max(1, budget.room(0, planner.capacity.max_num_batched_tokens))
+        full_step, bare_step, unit = step(room), step(1), costs.marginal(0, room)
+
+        def steps_from(start: int, request: Request) -> float:
+            return costs.marginal(start, len(request.tokens) - start) / unit
+
+        order, releases = planner.queue.ordered(len(planner.queue)), self._releases()
+        # A part that an earlier prompt shares is read once, and is counted there.
+        works = [steps_from(max(request.planned, request.shared * size), request) for request in order]
+        total, slots, pages = sum(works), 0, 0
+        for request, work, done in zip(order, works, accumulate(works), strict=True):
+            if not request.slot:
+                slots, pages = slots + 1, pages + request.unplanned // size + 2
+            if request.rank < first.rank:
+                continue
+            idle = 0.0 if request.slot else max(0.0, releases(slots, pages) - (done - work))
+            if planner.queue.policy != "fcfs":
+                done = min(done / (1 - OLDEST_SHARE), total)
+            whole = int(done := max(done, steps_from(request.planned, request)))
+            # Its last step is filled by the requests behind it, or by those that arrive while it waits.
+            rest = 1 if (whole or idle) and not planner.has_one else max(done, total) - whole
+            yield request, whole * full_step + (full_step if rest >= 1 else step(round(rest * room))) + idle * bare_step
+
+    def _releases(self) -> Callable[[int, int], float]:
+        """A function from so many slots and pages to the steps until running requests have left them free."""
+        planner = self._planner
+        ends = sorted((self._steps_left(request), len(request.pages)) for request in planner.running.values())
+        free_pages = list(accumulate((pages for _, pages in ends), initial=planner.cache.pages.free - len(ends)))
+
+        def steps(slots: int, pages: int) -> float:
+            leaving = max(slots - planner.vacancies, bisect_left(free_pages, pages))
+            if leaving <= 0 or not ends:
+                return 0.0
+            rounds, index = divmod(leaving - 1, len(ends))
+            return ends[index][0] + rounds * self._reply_tokens
+
+        return steps
+
+    def _steps_left(self, request: Request) -> float:
+        most = request.max_length - len(request.tokens)
+        return min(most, self._reply_tokens) if request.stop_tokens else most
