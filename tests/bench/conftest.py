@@ -24,16 +24,10 @@ class Run(NamedTuple):
         return [request[field] for request in self.point["requests"]]
 
 
-@pytest.fixture(scope="session")
-def running_mock():
+@pytest.fixture
+def mock():
     with mock_server() as mock:
         yield mock
-
-
-@pytest.fixture
-def mock(running_mock):
-    running_mock.reset()
-    return running_mock
 
 
 @pytest.fixture

@@ -30,9 +30,6 @@ def prompt_tokens(body):
 class Mock:
     def __init__(self, url):
         self.url = url
-        self.reset()
-
-    def reset(self):
         self.first_token_s = self.gap_s = 0
         self.gather = 0  # no reply begins until this many are open
         self.usage = True

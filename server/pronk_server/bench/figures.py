@@ -49,11 +49,6 @@ class Figures:
         self._points = [(run, point) for run, result in enumerate(results) for point in tables.ordered(result)]
         self._ttft_targets = {result.targets.ttft_ms for result in results if result.targets.ttft_ms}
         self._tpot_targets = {result.targets.tpot_ms for result in results if result.targets.tpot_ms}
-        # None stands for all requests, which is also all that a file has.
-        self._classes: list[int | None] = [None]
-        if any(point.classes for _, point in self._points):
-            found = {record.length_class for _, point in self._points for record in point.requests}
-            self._classes = sorted(found, key=lambda length: length or 0)
 
     def against_load(self) -> Iterator[list[Chart]]:
         """A row of charts for rates and one for concurrencies, if they differ."""
@@ -70,15 +65,16 @@ class Figures:
             Detail(
                 load,
                 len(points),
-                [self._distribution(points, length) for length in self._classes],
-                [split for length in self._classes if (split := _split(points, length)).bars],
+                list(self._distributions(points)),
+                [split for length in _classes(points) if (split := _split(points, length)).bars],
                 self._timelines(points),
             )
             for load, points in by_load.items()
         ]
 
     def _sweep(self, x_axis: Axis, points: Points) -> list[Chart]:
-        width = _width(len(self._classes) + 1 + (len(self._classes) == 1))
+        classes = _classes(points)
+        width = _width(len(classes) + 1 + (len(classes) == 1))
 
         def latency(title: str, length: int | None, pick: Callable[[Summary], Spread | None], to: set[float]) -> Chart:
             spreads = [(run, point.load.size, pick(each)) for run, point in points if (each := _summary(point, length))]
@@ -91,9 +87,9 @@ class Figures:
 
         charts = [
             latency(_title("TTFT", length), length, lambda summary: summary.ttft_ms, self._ttft_targets)
-            for length in self._classes
+            for length in classes
         ]
-        if len(self._classes) == 1:
+        if len(classes) == 1:
             charts.append(latency("Time per token", None, lambda summary: summary.tpot_ms, self._tpot_targets))
         rates = [
             (run, point.load.size, point.summary.goodput_per_s, point.summary.requests_per_s) for run, point in points
@@ -103,17 +99,19 @@ class Figures:
         title, key = ("Goodput", "throughput dashed") if judged else ("Throughput", "")
         return [*charts, _with_pairs(Chart(title, key, x_axis, y_axis, width), rates)]
 
-    def _distribution(self, points: Points, length: int | None) -> Chart:
-        samples = [(run, [ttft for _, ttft in _ttfts(_records(point, length))]) for run, point in points]
-        x_axis = Axis.logarithmic("TTFT, ms", [*(ttft for _, each in samples for ttft in each), *self._ttft_targets])
+    def _distributions(self, points: Points) -> Iterator[Chart]:
+        classes = _classes(points)
         y_axis = Axis("% of replies", [0, 25, 50, 75, 100])
-        chart = Chart(_title("TTFT distribution", length), "", x_axis, y_axis, _width(len(self._classes)))
-        for run, sample in samples:
-            if sample:
-                chart.line("line", run, list(zip(np.percentile(sample, _LEVELS), _LEVELS, strict=True)))
-        for target in self._ttft_targets:
-            chart.x_target(target)
-        return chart
+        for length in classes:
+            samples = [(run, [ttft for _, ttft in _ttfts(_records(point, length))]) for run, point in points]
+            x_axis = Axis.logarithmic("TTFT, ms", [*(ms for _, each in samples for ms in each), *self._ttft_targets])
+            chart = Chart(_title("TTFT distribution", length), "", x_axis, y_axis, _width(len(classes)))
+            for run, sample in samples:
+                if sample:
+                    chart.line("line", run, list(zip(np.percentile(sample, _LEVELS), _LEVELS, strict=True)))
+            for target in self._ttft_targets:
+                chart.x_target(target)
+            yield chart
 
     def _timelines(self, points: Points) -> list[Chart]:
         """They have the same axes, so that runs compare at a glance."""
@@ -154,6 +152,13 @@ def _split(points: Points, length: int | None) -> Split:
         if (summary := _summary(point, length)) and (parts := tables.ttft_parts(summary)) and summary.mean_timings:
             bars.append(Bar(run, parts, sum(parts.values()), summary.mean_timings.modelled_link_ms))
     return Split(_title("Mean TTFT by part", length), bars)
+
+
+def _classes(points: Points) -> list[int | None]:
+    """The prompt lengths that get a chart each. None stands for all requests, which is also all that a file has."""
+    if not any(point.classes for _, point in points):
+        return [None]
+    return sorted({record.length_class for _, point in points for record in point.requests}, key=lambda each: each or 0)
 
 
 def _summary(point: Point, length: int | None) -> Summary | None:

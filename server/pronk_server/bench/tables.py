@@ -55,9 +55,10 @@ def description(result: Result) -> str:
         parts.append(f"replies of {_mix(work.output_tokens)}")
     if work.turns > 1:
         parts.append(f"{work.turns} turns that each add {work.turn_tokens:,}")
+    parts.append(f"seed {work.seed}")
     if work.extra_body:
         parts.append(f"with {msgspec.json.encode(work.extra_body).decode():.200}")
-    return printable(", ".join([*parts, f"seed {work.seed}"]))
+    return printable(", ".join(parts))
 
 
 def targets(result: Result) -> str:
