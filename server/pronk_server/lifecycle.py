@@ -71,6 +71,7 @@ def serve_http(
     config = uvicorn.Config(
         app,
         lifespan="off",
+        http="h11",  # httptools, if installed, has no limit on headers, and drops the body of an offer to upgrade
         ws="none",
         log_config=None,
         access_log=False,

@@ -172,6 +172,12 @@ def test_a_request_that_is_refused_keeps_no_place_and_one_that_could_never_fit_i
     assert post(client, CHAT, messages=HELLO, n=6).status_code == 200
 
 
+def test_an_offer_to_upgrade_to_http_2_is_ignored_and_the_body_is_read(client, engine):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}  # as Java's
+    with sent(client, CHAT, {"messages": HELLO}, AUTHORIZED | offer) as connection:
+        assert connection.getresponse().status == 200
+
+
 def nested(levels):
     return {"a": nested(levels - 1)} if levels else 0
 
