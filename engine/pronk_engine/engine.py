@@ -101,7 +101,7 @@ class Engine:
         request is aborted. A grammar that does not compile gives an output with an `error`.
 
         A lower `priority` is read first. `deadline` is a `time.monotonic()` for the first token. A request that is
-        predicted to miss it, or to make another miss its own, is refused at once by an output with `late` set.
+        predicted to miss it, or to make another of its priority miss, is refused at once by an output with `late` set.
         """
         return self._enqueue([self._checked(prompt, sampling)], deliver, *checked_urgency(priority, deadline))[0]
 

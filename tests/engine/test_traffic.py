@@ -86,6 +86,24 @@ def test_a_burst_of_short_prompts_is_cut_off_before_it_makes_a_long_one_late():
     assert not burst[0].refusal and "earlier request" in burst[-1].refusal.error
 
 
+def test_nobody_is_refused_for_the_sake_of_a_request_that_will_be_late_anyway():
+    traffic = Traffic()
+    traffic.slowdown = 3
+    long, *short = traffic.play([Arrival(0, 200_000, slo=5), *(Arrival(2 + at / 5, 50, slo=5) for at in range(15))])
+
+    assert long.ttft > 8 and not any(each.refusal for each in short)
+
+
+def test_under_overload_the_less_urgent_are_refused_first():
+    arrivals = poisson(15, 600, [8192], 8, slo=1.5)
+    for each in arrivals[::10]:
+        each.priority = -1
+    Traffic().play(arrivals)
+
+    assert not any(each.refusal for each in arrivals[::10])
+    assert np.mean([each.ttft <= 1.5 for each in arrivals if not each.refusal]) > 0.95
+
+
 def test_an_idle_server_refuses_only_what_it_could_never_do_in_time():
     traffic = Traffic()
     traffic.slowdown = 10
@@ -93,4 +111,4 @@ def test_an_idle_server_refuses_only_what_it_could_never_do_in_time():
     traffic.slowdown = 1
 
     long, short = traffic.play([Arrival(0, 100_000, slo=0.1), Arrival(1, 1024, slo=0.1)])
-    assert "would take about" in long.refusal.error and short.ttft < 0.1
+    assert "even with no other request" in long.refusal.error and short.ttft < 0.1

@@ -28,6 +28,7 @@ class Arrival:
     length: int
     reply: int = 1
     slo: float | None = None
+    priority: int = 0
     refusal: object = None
     times: list[float] = field(default_factory=list)  # of its tokens
 
@@ -87,5 +88,5 @@ class Traffic:
                 self._count += 1
                 open_[self._count] = arrival = coming.popleft()
                 prompt, sampling = array("I", [self._count]) * arrival.length, SamplingParams(max_tokens=arrival.reply)
-                deadline = arrival.slo and arrival.at + arrival.slo
-                arrival.refusal = scheduler.add(self._count, prompt, sampling, deadline=deadline)
+                urgency = {"priority": arrival.priority, "deadline": arrival.slo and arrival.at + arrival.slo}
+                arrival.refusal = scheduler.add(self._count, prompt, sampling, **urgency)

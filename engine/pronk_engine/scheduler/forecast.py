@@ -37,10 +37,11 @@ class Forecast:
     def refusal(self, request: Request, now: float, free_at: float) -> Output | None:
         """None if the newest request can stay in the queue. The device is busy until `free_at`."""
         costs, busy = self._planner.costs, max(free_at - now, 0.0)
-        waits = self._waits(request, costs)
+        order = self._planner.queue.ordered(len(self._planner.queue))
+        waits = self._waits(order, request, costs)
         wait = next(waits)[1]
         if self._planner.has_one:  # or a slow spell could leave it refusing everything, with no step to learn from
-            seconds = (busy + min(wait, next(self._waits(request, self._calibrated))[1])) * LEAST_MARGIN
+            seconds = (busy + min(wait, next(self._waits(order, request, self._calibrated))[1])) * LEAST_MARGIN
         else:
             # Later arrivals will overtake it, if they are like those that would have lately.
             since = now - MEMORY_SECONDS
@@ -49,17 +50,26 @@ class Forecast:
             )
             seconds = (busy + wait / max(1 - overtaking / MEMORY_SECONDS, OLDEST_SHARE)) * self._margin
         if (late := now + seconds - request.deadline) > 0:
-            return Output(
-                request.id, None, error=f"The first token would take about {seconds * 1e3:,.0f} ms.", late=late
-            )
-        for other, wait in waits:
-            if (late := now + busy + wait - other.deadline) > 0 and other.deadline > now:
-                return Output(request.id, None, error="It would make an earlier request late.", late=late)
+            alone = ", even with no other request" if self._planner.has_one else ""
+            error = f"The first token would take about {seconds * 1e3:,.0f} ms{alone}."
+            return Output(request.id, None, error=error, late=late)
+        lates = {
+            other: late
+            for other, wait in waits
+            if other.priority == request.priority and (late := now + busy + wait - other.deadline) > 0
+        }
+        if lates:
+            # One that will be late anyway gains nothing by a refusal. The forecast is good to about a step.
+            order.remove(request)
+            start = now + busy - self._planner.capacity.max_step_ms / 1e3
+            for other, wait in self._waits(order, request, costs):
+                if other in lates and max(start + wait, now) < other.deadline:
+                    return Output(request.id, None, error="It would make an earlier request late.", late=lates[other])
         self._admitted.append((now, request.rank, costs.marginal(request.planned, request.unplanned)))
         return None
 
-    def _waits(self, first: Request, costs: Costs) -> Iterator[tuple[Request, float]]:
-        """From `first` on, each request in the queue and the seconds of new steps until it has been read."""
+    def _waits(self, order: list[Request], first: Request, costs: Costs) -> Iterator[tuple[Request, float]]:
+        """From the rank of `first` on, each request of `order` and the seconds of new steps until it has been read."""
         planner, size = self._planner, self._planner.capacity.page_size
         running = planner.running.values()
         decodes = Load(len(running), len(running), context=sum(request.planned for request in running))
@@ -76,7 +86,7 @@ class Forecast:
         def steps_from(start: int, request: Request) -> float:
             return costs.marginal(start, len(request.tokens) - start) / unit
 
-        order, releases = planner.queue.ordered(len(planner.queue)), self._releases()
+        releases = self._releases()
         # A part that an earlier prompt shares is read once, and is counted there.
         works = [steps_from(max(request.planned, request.shared * size), request) for request in order]
         total, slots, pages = sum(works), 0, 0
