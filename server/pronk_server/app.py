@@ -42,7 +42,7 @@ class App:
         self._slo = None if options.ttft_slo_ms is None else options.ttft_slo_ms / 1e3
         api = FastAPI(openapi_url=None)
         for kind in (ApiError, HTTPException, Exception):
-            api.add_exception_handler(kind, _error_response)
+            api.add_exception_handler(kind, self._fail)
         # Plain routes skip FastAPI's search for dependencies, which the first token would wait for.
         api.add_route("/v1/chat/completions", partial(self._generate, ChatBody, ChatJob, SMALL_CHAT), ["POST"])
         api.add_route("/v1/completions", partial(self._generate, CompletionBody, CompletionJob, SMALL_IDS), ["POST"])
@@ -91,6 +91,11 @@ class App:
         self._admission.admit(job)
         return await reply(job, arrival, None if self._slo is None else arrival.time + self._slo)
 
+    async def _fail(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, ApiError) and self.service and error.code in self.service.metrics.refused:
+            self.service.metrics.refused[error.code].inc()
+        return _error_response(request, error)
+
     async def _models(self) -> Response:
         service = self._ready()
         model = {"object": "model", "created": service.created, "owned_by": "pronk"}
@@ -129,7 +134,7 @@ def _json(content: object) -> Response:
     return Response(encode(content), media_type="application/json")
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
         return error.response()
     if isinstance(error, HTTPException):

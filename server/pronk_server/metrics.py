@@ -38,6 +38,8 @@ class Metrics:
         self.generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         finished = Counter("vllm:request_success", "Choices finished.", [*labels, "finished_reason"], registry=registry)
         self.finished = {reason: finished.labels(*labels.values(), reason) for reason in get_args(FinishReason)}
+        refused = Counter("pronk:request_refused", "Requests shed under load.", [*labels, "code"], registry=registry)
+        self.refused = {code: refused.labels(*labels.values(), code) for code in ("queue_full", "ttft_slo")}
 
     def observe_first_token(self, timings: Timings) -> None:
         self._ttft.observe(timings.ttft_ms / 1e3)

@@ -118,7 +118,13 @@ def test_a_search_brackets_the_rate_at_which_refusals_begin(bench, mock):
     assert 1000 <= run.result["search"]["best_rate"] <= 1050 <= run.result["search"]["failed_rate"] <= 1103
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_search_for_a_target_out_of_reach_stops_at_one_request_a_load(bench):
+    run = bench(f"{SMALL} --duration 0.01 --rate 400 --search --ttft-slo-ms 0.001")
+    assert [point["load"]["rate"] for point in run.result["points"]] == [400, 200, 100]
+    assert "At no rate" in run.output
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_keeps_the_result_and_no_model_library_was_loaded(number, mock, tmp_path):
     reached = threading.Event()
 
@@ -130,6 +136,7 @@ def test_a_signal_keeps_the_result_and_no_model_library_was_loaded(number, mock,
     mock.fault = hold_the_fourth
     command = [sys.executable, "-X", "importtime", "-m", "pronk_server", "bench", mock.url, *SMALL.split()]
     command += ["--concurrency", "1,2", "--requests", "9", "-o", tmp_path / "result.json"]
+    command = ["env", "--default-signal", *command]  # the tests may run under nohup
     with (tmp_path / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         assert reached.wait(120)
         process.send_signal(number)
@@ -188,6 +195,7 @@ def test_an_unreachable_server_is_named(bench):
         ("--prompt-tokens 8:1,8:2", "a length twice"),
         ("--prompt-tokens 64K", "the server's limit is 40,000"),
         ("--search --rate 1", "--search needs"),
+        ("--search --rate 1 --ttft-slo-ms 9 --requests 9", "--search takes --duration"),
         ("--prefixes 2", "--prefixes needs --shared-prefix"),
         ("--file in.jsonl --turns 2", "--turns shapes made-up prompts"),
         ("--file absent.jsonl", "absent.jsonl"),

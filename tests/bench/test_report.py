@@ -108,4 +108,5 @@ def test_another_file_is_refused_with_the_reason(content, message, pronk):
 def test_a_report_does_not_overwrite_its_input(pronk):
     Path("in.json").write_bytes(VERSION_1.read_bytes())
     assert "would overwrite an input" in pronk("report in.json -o ./in.json").output
+    assert "named like a result" in pronk("report in.json -o other.json").output
     assert Path("in.json").read_bytes() == VERSION_1.read_bytes()

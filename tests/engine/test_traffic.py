@@ -79,6 +79,19 @@ def test_at_twice_capacity_those_admitted_meet_their_deadlines(lengths, reply, c
     assert len(admitted) < len(arrivals) and all(each.refusal.late > 0 for each in arrivals if each.refusal)
 
 
+@pytest.mark.parametrize("length", [100, 1000, 4000])
+def test_the_forecast_holds_for_the_small_steps_of_a_cpu(length):
+    class Cpu(Traffic):
+        def seconds(self, step):
+            return 0.035 + sum(each.count * (2.2e-3 + 1e-6 * (each.start + each.count / 2)) for each in step.chunks)
+
+    limits = {"max_num_batched_tokens": 512, "page_size": 16, "step_sizes": (), "max_step_ms": 500}
+    traffic = Cpu(steps_in_flight=1, **limits)
+    refused, served = traffic.play([Arrival(0, length, slo=1e-9), Arrival(1, length)])
+
+    assert refused.refusal.late == pytest.approx(served.ttft, rel=0.3)
+
+
 def test_a_burst_of_short_prompts_is_cut_off_before_it_makes_a_long_one_late():
     long, *burst = Traffic().play([Arrival(0, 32_768, slo=1), *(Arrival(0.01, 1024, slo=5) for _ in range(100))])
 

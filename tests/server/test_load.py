@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from pronk_server.app import App
 from pronk_server.options import ServerOptions
@@ -18,14 +19,21 @@ def app():
     return App(ServerOptions(ttft_slo_ms=2000))
 
 
+def refusals(client, code):
+    families = text_string_to_metric_families(client.http.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples if sample.labels.get("code") == code]
+    return next(sample.value for sample in samples if sample.name == "pronk:request_refused_total")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_request_that_would_be_late_gets_a_503_and_no_stream(client, engine, stream):
-    engine.late = 2.3
+    engine.late, before = 2.3, refusals(client, "ttft_slo")
     with pytest.raises(openai.InternalServerError, match="--ttft-slo-ms") as caught:
         client.chat(stream=stream)
 
     error = caught.value
     assert (error.status_code, error.code, error.response.headers["retry-after"]) == (503, "ttft_slo", "3")
+    assert refusals(client, "ttft_slo") == before + 1
 
 
 def test_the_engine_is_told_the_priority_and_a_deadline_from_arrival(client, engine):
@@ -50,5 +58,6 @@ def test_by_default_the_queue_is_bounded_and_takes_a_burst():
             engine.hold_after = None
 
             assert excess == [503] * 12 and [each.result().status_code for each in burst] == [200] * 8
+        assert refusals(client, "queue_full") == 12
         assert eventually(lambda: client.load()[:2] == (0, 0))
         assert client.http.post(COMPLETIONS, json={"prompt": [[5]] * 300}).status_code == 200

@@ -10,7 +10,7 @@ from pronk_engine.step import Admission, Capacity, Chunk, Step
 
 ENOUGH_SECONDS = 0.125  # after a step this long, larger ones are extrapolated
 MOST_SEQS = 64
-FAR = 16  # chunks into a context
+FAR_CHUNKS, FAR_TOKENS = 16, 4096  # so far into a context, attention takes enough of a step to be measured
 
 
 def calibrate(capacity: Capacity, run: Callable[[Step], float]) -> Costs:
@@ -41,7 +41,7 @@ def calibrate(capacity: Capacity, run: Callable[[Step], float]) -> Costs:
             break
         quick = tokens
     tokens = max(quick, min(2, largest))
-    far = min(FAR * tokens, context - tokens)
+    far = min(max(FAR_CHUNKS * tokens, FAR_TOKENS), context - tokens)
     measure(1, far, tokens)
     for start in (0, far):
         measure(min(quick, capacity.max_num_seqs, MOST_SEQS), start, 1)

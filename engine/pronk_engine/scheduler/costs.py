@@ -57,10 +57,11 @@ class Costs:
         total: float = sum(map(mul, self.weights, _terms(self.sizes, load)))
         return total
 
-    def marginal(self, start: int, count: int) -> float:
-        """What so many tokens of a prompt add to steps that are large already."""
+    def marginal(self, start: int, count: int, size: int) -> float:
+        """What `count` tokens of a prompt add to steps that have about `size` tokens already."""
         unhidden, per_token, _, per_pair, _ = self.weights[len(BENDS) :]
-        return (unhidden + per_token) * count + per_pair * pairs(start, count)
+        early = sum(self.weights[bisect_left(BENDS, size) : len(BENDS)])
+        return (early + unhidden + per_token) * count + per_pair * pairs(start, count)
 
     def learn(self, load: Load, seconds: float) -> None:
         """Moves each weight towards the measured time, by its term's part of the prediction."""

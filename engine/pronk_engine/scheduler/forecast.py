@@ -19,6 +19,28 @@ MEMORY_SECONDS = 4.0  # the arrivals of so long ago stand for those to come
 REPLY_TOKENS = 256  # the guess at a reply's length, until some have ended
 
 
+class Pace:
+    """The steps to come, if the running requests go on decoding and prompts fill the rest."""
+
+    def __init__(self, planner: Planner, costs: Costs) -> None:
+        running, self._costs = planner.running.values(), costs
+        self._decodes = Load(len(running), len(running), context=sum(request.planned for request in running))
+        budget = Budget(planner.capacity, costs, self._decodes, lone=planner.has_one)
+        self._room = max(1, budget.room(0, planner.capacity.max_num_batched_tokens))
+        self._unit = costs.marginal(0, self._room, self._room)
+        self.full_step, self.bare_step = self.step(1), self.step(0)
+
+    def step(self, fullness: float) -> float:
+        """Its seconds."""
+        load = replace(self._decodes)
+        load.add_prompt(0, max(1, round(fullness * self._room)))
+        return self._costs.seconds(load)
+
+    def steps(self, request: Request, start: int) -> float:
+        """How many full steps the prompt takes from `start` on."""
+        return self._costs.marginal(start, len(request.tokens) - start, self._room) / self._unit
+
+
 class Forecast:
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
@@ -36,12 +58,13 @@ class Forecast:
 
     def refusal(self, request: Request, now: float, free_at: float) -> Output | None:
         """None if the newest request can stay in the queue. The device is busy until `free_at`."""
-        costs, busy = self._planner.costs, max(free_at - now, 0.0)
+        pace, busy = Pace(self._planner, self._planner.costs), max(free_at - now, 0.0)
         order = self._planner.queue.ordered(len(self._planner.queue))
-        waits = self._waits(order, request, costs)
+        waits = self._waits(order, request, pace)
         wait = next(waits)[1]
         if self._planner.has_one:  # or a slow spell could leave it refusing everything, with no step to learn from
-            seconds = (busy + min(wait, next(self._waits(order, request, self._calibrated))[1])) * LEAST_MARGIN
+            as_calibrated = next(self._waits(order, request, Pace(self._planner, self._calibrated)))[1]
+            seconds = (busy + min(wait, as_calibrated)) * LEAST_MARGIN
         else:
             # Later arrivals will overtake it, if they are like those that would have lately.
             since = now - MEMORY_SECONDS
@@ -62,33 +85,17 @@ class Forecast:
             # One that will be late anyway gains nothing by a refusal. The forecast is good to about a step.
             order.remove(request)
             start = now + busy - self._planner.capacity.max_step_ms / 1e3
-            for other, wait in self._waits(order, request, costs):
+            for other, wait in self._waits(order, request, pace):
                 if other in lates and max(start + wait, now) < other.deadline:
                     return Output(request.id, None, error="It would make an earlier request late.", late=lates[other])
-        self._admitted.append((now, request.rank, costs.marginal(request.planned, request.unplanned)))
+        self._admitted.append((now, request.rank, pace.steps(request, request.planned) * pace.full_step))
         return None
 
-    def _waits(self, order: list[Request], first: Request, costs: Costs) -> Iterator[tuple[Request, float]]:
+    def _waits(self, order: list[Request], first: Request, pace: Pace) -> Iterator[tuple[Request, float]]:
         """From the rank of `first` on, each request of `order` and the seconds of new steps until it has been read."""
-        planner, size = self._planner, self._planner.capacity.page_size
-        running = planner.running.values()
-        decodes = Load(len(running), len(running), context=sum(request.planned for request in running))
-
-        def step(tokens: int) -> float:
-            load = replace(decodes)
-            load.add_prompt(0, tokens)
-            return costs.seconds(load)
-
-        budget = Budget(planner.capacity, costs, decodes, lone=planner.has_one)
-        room = max(1, budget.room(0, planner.capacity.max_num_batched_tokens))
-        full_step, bare_step, unit = step(room), step(1), costs.marginal(0, room)
-
-        def steps_from(start: int, request: Request) -> float:
-            return costs.marginal(start, len(request.tokens) - start) / unit
-
-        releases = self._releases()
+        planner, size, releases = self._planner, self._planner.capacity.page_size, self._releases()
         # A part that an earlier prompt shares is read once, and is counted there.
-        works = [steps_from(max(request.planned, request.shared * size), request) for request in order]
+        works = [pace.steps(request, max(request.planned, request.shared * size)) for request in order]
         total, slots, pages = sum(works), 0, 0
         for request, work, done in zip(order, works, accumulate(works), strict=True):
             if not request.slot:
@@ -98,10 +105,11 @@ class Forecast:
             idle = 0.0 if request.slot else max(0.0, releases(slots, pages) - (done - work))
             if planner.queue.policy != "fcfs":
                 done = min(done / (1 - OLDEST_SHARE), total)
-            whole = int(done := max(done, steps_from(request.planned, request)))
+            whole = int(done := max(done, pace.steps(request, request.planned)))
             # Its last step is filled by the requests behind it, or by those that arrive while it waits.
             rest = 1 if (whole or idle) and not planner.has_one else max(done, total) - whole
-            yield request, whole * full_step + (full_step if rest >= 1 else step(round(rest * room))) + idle * bare_step
+            last = pace.full_step if rest >= 1 else pace.step(rest)
+            yield request, whole * pace.full_step + last + idle * pace.bare_step
 
     def _releases(self) -> Callable[[int, int], float]:
         """A function from so many slots and pages to the steps until running requests have left them free."""

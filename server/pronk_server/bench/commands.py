@@ -115,11 +115,13 @@ def bench(
         }
         workload = _workload(file, synthetic, output_tokens, extra_body or {}, seed)
         bodies = read_bodies(file) if file else None
-        if bodies and not duration:
+        if bodies and not (duration or search):
             requests = requests or len(bodies)
         targets = Targets(ttft_slo_ms, tpot_slo_ms)
         if search and (len(rate or ()) != 1 or targets == Targets()):
             raise BenchError("--search needs one --rate to start from, and --ttft-slo-ms or --tpot-slo-ms.")
+        if search and requests:
+            raise BenchError("--search takes --duration, not --requests: a fixed number says little of a high rate.")
         output = output or Path(f"bench-{datetime.now():%Y%m%d-%H%M%S}.json")
         _check_output(output, [file] if file else [])
         experiment = Experiment(
@@ -155,6 +157,8 @@ def report(
 
     with _errors_in_one_line():
         _check_output(output, results)
+        if output.suffix == ".json":
+            raise BenchError(f"--output {output} is named like a result, and the report is HTML.")
         opened = list(map(read_result, results))
         output.write_text(render(opened), "utf-8")
         for result in opened:

@@ -10,7 +10,7 @@ from pathlib import Path
 import uvloop
 from msgspec.structs import replace
 
-from pronk_server.bench import preflight, terminal
+from pronk_server.bench import flags, preflight, terminal
 from pronk_server.bench.address import Address
 from pronk_server.bench.cautions import cautions
 from pronk_server.bench.client import Client, connect
@@ -53,7 +53,8 @@ class Experiment:
 
         async with connect(self.address, self.timeout_s) as client:
             work = asyncio.create_task(self._run(client))
-            for number in (signal.SIGINT, signal.SIGTERM):
+            hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+            for number in (signal.SIGINT, signal.SIGTERM, *hangup):
                 asyncio.get_running_loop().add_signal_handler(number, stop, number)
             await asyncio.wait([work])
         if not work.cancelled():
@@ -113,7 +114,7 @@ class Experiment:
         if self.search is None or last.load.rate is None or last.interrupted:
             return []
         rate = next_rate(self.search, last.load.rate, last.summary.met_share or 0)
-        if rate is None or len(points) == MAX_TRIES:
+        if rate is None or rate > flags.MAX_RATE or len(points) == MAX_TRIES:
             return []
-        load = replace(last.load, rate=rate)
-        return [load] if (planned_count(load) or 0) * self.workload.turns <= MAX_REQUESTS else []
+        requests = rate * (last.load.duration_s or 0)
+        return [replace(last.load, rate=rate)] if 1 <= requests <= MAX_REQUESTS / self.workload.turns else []

@@ -23,6 +23,8 @@ def next_rate(search: Search, rate: float, met_share: float) -> float | None:
 
 def verdict(search: Search) -> str:
     goal = f"{search.attainment * 100:g}% of requests met the targets"
+    if search.best_rate is None and search.failed_rate is None:
+        return "The search was stopped before it had judged a rate."
     if search.best_rate is None:
         return f"At no rate tried had {goal}."
     if search.failed_rate is None:
