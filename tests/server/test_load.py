@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from pronk_server.app import App
 from pronk_server.options import ServerOptions
@@ -20,9 +19,7 @@ def app():
 
 
 def refusals(client, code):
-    families = text_string_to_metric_families(client.http.get("/metrics").text)
-    samples = [sample for family in families for sample in family.samples if sample.labels.get("code") == code]
-    return next(sample.value for sample in samples if sample.name == "pronk:request_refused_total")
+    return client.metric("pronk:request_refused_total", code=code)
 
 
 @pytest.mark.parametrize("stream", [False, True])
