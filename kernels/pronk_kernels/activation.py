@@ -1,6 +1,7 @@
 """The gated activation between an MLP's two products."""
 
-import torch.nn.functional as F
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,30 +10,36 @@ from pronk_kernels.gemm.fp8 import BLOCK, GROUPS, Matrix, empty_activations, qua
 from pronk_kernels.op import jit, op
 
 
-def swiglu_reference(gate_up: Tensor, limit: float | None, fp8: bool = False) -> Matrix:
+class Swiglu(NamedTuple):
+    """gate x sigmoid(`alpha` x gate) x (up + `shift`), with the gate capped at `limit` and up clamped to +-`limit`."""
+
+    limit: float | None = None
+    alpha: float = 1.0
+    shift: float = 0.0
+
+
+def swiglu_reference(gate_up: Tensor, form: Swiglu, fp8: bool = False) -> Matrix:
+    limit, alpha, shift = form
     gate, up = gate_up.float().chunk(2, -1)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    out = F.silu(gate).mul_(up)
+    out = (gate * alpha).sigmoid_().mul_(gate).mul_(up + shift)
     return quantize_reference(out) if fp8 else Matrix(out.to(gate_up.dtype))
 
 
 @op(reference=swiglu_reference)
-def swiglu(gate_up: Tensor, limit: float | None, fp8: bool = False) -> Matrix:
-    """SwiGLU with the gate capped at `limit` and the up half clamped to +-`limit`.
-
-    gate_up: [rows, 2 * width], contiguous, gate first. Returns [rows, width], quantised if `fp8`.
-    """
+def swiglu(gate_up: Tensor, form: Swiglu, fp8: bool = False) -> Matrix:
+    """gate_up: [rows, 2 * width], contiguous, gate first. Returns [rows, width], quantised if `fp8`."""
     out = empty_activations(gate_up, gate_up.shape[0], gate_up.shape[1] // 2, fp8)
-    activate(gate_up[None], limit, None, out)
+    activate(gate_up[None], form, None, out)
     return out
 
 
-def activate(parts: Tensor, limit: float | None, weights: Tensor | None, out: Matrix) -> None:
+def activate(parts: Tensor, form: Swiglu, weights: Tensor | None, out: Matrix) -> None:
     """Writes the SwiGLU of the sum of `parts` [splits, rows, 2 * width] to `out`, each row times its weight."""
     rows, width = out.values.shape
     grid = (triton.cdiv(rows * triton.cdiv(width, BLOCK), GROUPS),)
-    _swiglu[grid](parts, weights, *out, rows, limit, len(parts), width, GROUPS, launch_pdl=True)
+    _swiglu[grid](parts, weights, *out, rows, *form, len(parts), width, GROUPS, launch_pdl=True)
 
 
 @jit("rows")
@@ -43,6 +50,8 @@ def _swiglu(
     scales: tl.tensor,
     rows: tl.tensor,
     LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    SHIFT: tl.constexpr,
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -64,7 +73,7 @@ def _swiglu(
         up += tl.load(place + WIDTH, mask=live, other=0.0).to(tl.float32)
     if LIMIT is not None:
         gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
-    y = gate * tl.sigmoid(gate) * up
+    y = gate * tl.sigmoid(gate * ALPHA) * (up + SHIFT if SHIFT else up)
     if scales is None:
         tl.store(out + row[:, None] * WIDTH + column, y * weight[:, None], mask=live)
     else:

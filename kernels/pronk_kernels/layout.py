@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
@@ -170,6 +171,10 @@ class Layout:
     def pages(self, span: Span) -> Tensor:
         """The pages that hold a sequence, up to the end of this batch."""
         return self.page_table[span.slot, : -(-(span.start + span.count) // self.page_size)]
+
+    def cached(self, cache: Tensor, span: Span) -> Tensor:
+        """A sequence's rows of a paged `cache` of any type, up to the end of this batch. For references only."""
+        return cache.view(torch.uint8)[self.pages(span)].view(cache.dtype).flatten(0, 1)[: span.start + span.count]
 
 
 @jit()

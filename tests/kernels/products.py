@@ -39,7 +39,7 @@ def multiply(
             rows = dequantize(Matrix(rows, x.scales[sources if tiling.swapped else places]), block_rows=1)
         matrix = dequantize(weight if expert is None else Matrix(*(t if t is None else t[expert] for t in weight)))
         if gate:
-            y = swiglu_reference(rows @ matrix.T, gate.limit).values
+            y = swiglu_reference(rows @ matrix.T, gate.form).values
             factor = gate.pair_weights.flatten()[pairs, None]
             if out.scales is None:
                 out.values[targets] = (y * factor).to(out.values.dtype)

@@ -8,13 +8,15 @@ from torch import Tensor
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Piece
-from pronk_kernels.activation import swiglu
+from pronk_kernels.activation import Swiglu, swiglu
 from pronk_kernels.gemm.dense import float32_linear, linear
 from pronk_kernels.gemm.fp8 import Matrix
 from pronk_kernels.layout import Layout
 from pronk_kernels.mhc import Normed
 from pronk_kernels.moe.experts import experts
 from pronk_kernels.moe.routing import Router, Routes, route
+
+PLAIN = Swiglu()
 
 
 class MlpPieces(NamedTuple):
@@ -30,21 +32,21 @@ class MlpPieces(NamedTuple):
 
 
 class Mlp:
-    def __init__(self, weights: Weights, hidden: int, width: int, limit: float | None = None) -> None:
+    def __init__(self, weights: Weights, hidden: int, width: int, form: Swiglu = PLAIN) -> None:
         gate, up, down = MlpPieces.named(weights, hidden, width)
         self.gate_up, self.down = weights.matrix(gate, up), weights.matrix(down)
-        self.limit = limit
-        self.takes_fp8 = self.gate_up.scales is not None
+        self.form = form
+        self.takes_fp8 = self.gate_up.block_fp8
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
         rows, _ = share.gather_matrix(x.narrowest)
-        inner = swiglu(linear(rows, self.gate_up), self.limit, self.down.scales is not None)
+        inner = swiglu(linear(rows, self.gate_up), self.form, self.down.block_fp8)
         return share.reduce(linear(inner, self.down))
 
 
 class Moe:
     def __init__(
-        self, weights: Weights, gate: Piece, router: Router, mlps: Sequence[MlpPieces], limit: float | None = None
+        self, weights: Weights, gate: Piece, router: Router, mlps: Sequence[MlpPieces], form: Swiglu = PLAIN
     ) -> None:
         """`gate` scores the experts. A shared expert comes last in `mlps`."""
 
@@ -57,10 +59,10 @@ class Moe:
         self.router = router
         self.gate_up = stack([piece for mlp in mlps for piece in (mlp.gate, mlp.up)])
         self.down = stack([mlp.down for mlp in mlps])
-        self.limit = limit
-        self.takes_fp8 = self.gate_up.scales is not None
+        self.form = form
+        self.takes_fp8 = self.gate_up.block_fp8
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
         routes = route(float32_linear(x.plain, self.gate), self.router, share.live)
         rows, all_routes = share.gather_matrix(x.narrowest, *routes)
-        return share.reduce(experts(rows.values, Routes(*all_routes), self.gate_up, self.down, self.limit, rows.scales))
+        return share.reduce(experts(rows.values, Routes(*all_routes), self.gate_up, self.down, self.form, rows.scales))

@@ -16,6 +16,7 @@ from pronk_engine.parallel.group import Group
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Piece
+from pronk_kernels.activation import Swiglu
 from pronk_kernels.attention.indexer import drops_pools, select_pools
 from pronk_kernels.attention.latents import store_latents
 from pronk_kernels.attention.pooling import Pooling, pool_keys
@@ -165,7 +166,7 @@ def _moe(config: Any, weights: Weights) -> Moe:
     router = Router(config.num_experts_per_tok, bias, float(config.routed_scaling_factor), shared=True)
     names = [*(f"experts.{index}" for index in range(count)), "shared_experts"]
     mlps = [MlpPieces.named(weights[name], hidden, config.moe_intermediate_size) for name in names]
-    return Moe(weights, weights.whole("gate", count, hidden), router, mlps, config.swiglu_limit)
+    return Moe(weights, weights.whole("gate", count, hidden), router, mlps, Swiglu(config.swiglu_limit))
 
 
 def _boundary(config: Any, layer: Weights, name: str, norm: str, fp8: bool) -> Boundary:
@@ -217,7 +218,7 @@ class Glm:
             layer = body[f"layers.{index}"]
             first = (Kda if attention == "linear_attention" else SparseMla)(config, layer["self_attn"], cache)
             second = (
-                Mlp(layer["mlp"], hidden, config.intermediate_size, config.swiglu_limit)
+                Mlp(layer["mlp"], hidden, config.intermediate_size, Swiglu(config.swiglu_limit))
                 if mlp == "dense"
                 else _moe(config, layer["mlp"])
             )

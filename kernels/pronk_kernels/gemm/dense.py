@@ -13,13 +13,15 @@ SKINNY_ROWS = 64
 
 
 def linear(x: Tensor | Matrix, weight: Matrix) -> Tensor:
-    """x [tokens, K] @ weight [N, K]^T. For an FP8 weight, `x` is quantised unless it already is.
+    """x [tokens, K] @ weight [N, K]^T. For a block FP8 weight, `x` is quantised unless it already is.
 
     Weights start to load while the last two kernels may still run, so neither may be the one that writes them.
     """
     values, scales = Matrix(x) if isinstance(x, Tensor) else x
     if weight.scales is None:
         return plain_linear(values, weight.values)
+    if weight.mx:
+        return mx_linear(values, weight)
     if scales is None:
         values, scales = quantize(values)
     assert scales is not None
@@ -59,6 +61,16 @@ def fp8_linear(codes: Tensor, scales: Tensor, weight: Matrix) -> Tensor:
     return _product(Matrix(codes, scales), weight, torch.bfloat16)
 
 
+def mx_linear_reference(x: Tensor, weight: Matrix) -> Tensor:
+    return F.linear(x.float(), dequantize(weight)).to(x.dtype)
+
+
+@op(reference=mx_linear_reference)
+def mx_linear(x: Tensor, weight: Matrix) -> Tensor:
+    """bf16 [tokens, K] @ MXFP8 weight [N, K]^T, which the kernel widens exactly. N and K are multiples of 128."""
+    return _product(Matrix(x), weight, torch.bfloat16)
+
+
 def _is_skinny(x: Tensor, weight: Tensor, rows: int = SKINNY_ROWS) -> bool:
     """Whether reading the weight takes all the time, and every row starts on the 16 bytes that our copies need."""
     offsets = *weight.shape, x.stride(0), x.storage_offset(), weight.storage_offset()
@@ -69,5 +81,6 @@ def _is_skinny(x: Tensor, weight: Tensor, rows: int = SKINNY_ROWS) -> bool:
 def _product(x: Matrix, weight: Matrix, dtype: torch.dtype) -> Tensor:
     rows, (n, k) = len(x.values), weight.values.shape
     out = x.values.new_empty(rows, n, dtype=dtype)
-    multiply(x, weight, Matrix(out), tile_dense(rows, n, k * x.values.element_size(), multiprocessors(out.device)))
+    tiling = tile_dense(rows, n, k * weight.values.element_size(), multiprocessors(out.device), weight.mx)
+    multiply(x, weight, Matrix(out), tiling)
     return out

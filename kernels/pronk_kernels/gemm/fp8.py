@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pronk_kernels.gemm.mx import expand, unpack_exponents
 from pronk_kernels.op import follow, jit, op
 
 FP8 = torch.float8_e4m3fn
@@ -18,7 +19,16 @@ class Matrix(NamedTuple):
     """Plain values, or FP8 codes that stand for code x scale. Leading dimensions count experts."""
 
     values: Tensor
-    scales: Tensor | None = None  # float32
+    scales: Tensor | None = None  # float32 for blocks; for MXFP8 weights, int32 from `pack_exponents`
+
+    @property
+    def block_fp8(self) -> bool:
+        """A product with such a weight takes FP8 activations. With any other it takes bf16."""
+        return self.scales is not None and not self.mx
+
+    @property
+    def mx(self) -> bool:
+        return self.scales is not None and self.scales.dtype == torch.int32
 
 
 def dequantize(matrix: Matrix, block_rows: int = BLOCK) -> Tensor:
@@ -26,9 +36,16 @@ def dequantize(matrix: Matrix, block_rows: int = BLOCK) -> Tensor:
     values, scales = matrix
     if scales is None:
         return values.float()
+    if matrix.mx:
+        return expand(values, unpack_exponents(scales))
     rows, columns = values.shape[-2:]
     spread = scales.repeat_interleave(block_rows, -2).repeat_interleave(BLOCK, -1)
     return values.float() * spread[..., :rows, :columns]
+
+
+def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` in a cache's type. As on a GPU, what is too large for FP8 becomes its largest value, and not NaN."""
+    return (x.clamp(-448, 448) if dtype == FP8 else x).to(dtype)
 
 
 def empty_activations(like: Tensor, rows: int, width: int, fp8: bool) -> Matrix:

@@ -49,29 +49,47 @@ LADDER = Tiling(64, 32, 4, 4), Tiling(64, 64, 2, 6), Tiling(128, 64, 2, 4), Tili
 NARROW = Tiling(16, 64, 2, 5, blocks=2), Tiling(32, 64, 2, 4, blocks=2)
 UNSORTED = ExpertTiling(Tiling(8, 64, 4, 3, blocks=2), Tiling(8, 128, 2, 3, blocks=2), sort=False)
 SPLIT = UNSORTED._replace(first=UNSORTED.first._replace(splits=2))
+# For MXFP8 weights, whose rows of activations take twice the shared memory. A warpgroup takes 64 columns of each 128.
+MX_WIDE = Tiling(128, 256, 1, 3)
+MX_LADDER = (
+    Tiling(16, 64, 4, 4),
+    Tiling(32, 64, 2, 6),
+    Tiling(64, 64, 2, 4),
+    Tiling(64, 128, 1, 6),
+    Tiling(128, 128, 1, 4),
+    MX_WIDE,
+)
+MX_NARROW = Tiling(16, 64, 2, 4, blocks=2)
+MX_UNSORTED = ExpertTiling(Tiling(8, 64, 2, 5, blocks=2, splits=2), Tiling(8, 64, 2, 5, blocks=2), sort=False)
 
 
-def tile_dense(rows: int, n: int, k_bytes: int, sms: int) -> Tiling:
+def tile_dense(rows: int, n: int, k_bytes: int, sms: int, mx: bool = False) -> Tiling:
     """The smallest tile that gives no SM a second one: small products are bound by the time of one tile."""
     tiling = SKINNY[rows > 8]
-    if rows > 16 and tiling.items(rows, n) > sms // 2:
+    if mx:
+        tiling = next((tiling for tiling in MX_LADDER if tiling.items(rows, n) <= sms), MX_WIDE)
+    elif rows > 16 and tiling.items(rows, n) > sms // 2:
         *smaller, largest = LADDER[:2] if rows <= 64 else LADDER
         tiling = next((tiling for tiling in smaller if tiling.items(rows, n) <= sms), largest)
-    if tiling == WIDE and n * k_bytes > CACHED_BYTES:
+    if tiling in (WIDE, MX_WIDE) and n * k_bytes > CACHED_BYTES:
         tiling = tiling._replace(band=8)
     return tiling.fit(k_bytes)
 
 
-def tile_experts(pairs: int, experts: int, width: int, k_bytes: tuple[int, int], sms: int) -> ExpertTiling:
+def tile_experts(
+    pairs: int, experts: int, width: int, k_bytes: tuple[int, int], sms: int, mx: bool = False
+) -> ExpertTiling:
     """For a layer's two products. It sees only mean rows an expert, since a graph must serve any routing."""
     rows = pairs / experts
     # A wide tile multiplies 64 rows however few exist. That hides behind the weights' loads on an H100 or H200, but
     # an H20 has a sixth of their arithmetic. Wide tiles must also be many enough to share evenly among the SMs.
     waves = experts * WIDE.items(1, 2 * width) / sms
     if rows > (32 if sms <= H20_SMS else 6) and rows * waves >= 32:
-        tiling = ExpertTiling(WIDE, WIDE)
+        tiling = ExpertTiling(*[MX_WIDE if mx else WIDE] * 2)
     elif pairs * 16 > experts:
-        tiling = ExpertTiling(NARROW[rows > 10], NARROW[rows > 10])
+        tiling = ExpertTiling(*[MX_NARROW if mx else NARROW[rows > 10]] * 2)
+    elif mx:
+        tiling = MX_UNSORTED
     else:  # so few pairs seldom share an expert, and sorting them would cost more than it saves
         tiling = SPLIT if pairs * UNSORTED.first.items(1, 2 * width) < 0.75 * sms else UNSORTED
     return tiling.fit(k_bytes)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pronk_kernels.activation import activate, swiglu_reference
+from pronk_kernels.activation import Swiglu, activate, swiglu_reference
 from pronk_kernels.gemm.dense import plain_linear_reference
 from pronk_kernels.gemm.fp8 import Matrix, dequantize, empty_activations, quantize, quantize_reference
 from pronk_kernels.gemm.pipeline.launch import Gate, Groups, multiply
@@ -17,46 +17,47 @@ from pronk_kernels.op import follow, jit, multiprocessors, op
 
 
 def experts_reference(
-    x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, limit: float | None, scales: Tensor | None = None
+    x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, form: Swiglu, scales: Tensor | None = None
 ) -> Tensor:
     out_dtype = x.dtype if scales is None else torch.bfloat16
 
     def product(rows: Matrix, weight: Matrix, expert: int) -> Tensor:
-        if weight.scales is None:
-            dtype = out_dtype if down.scales is None else torch.float32  # what is quantised next is not rounded first
-            return plain_linear_reference(rows.values.to(dtype), weight.values[expert].to(dtype))
+        own = Matrix(weight.values[expert], None if weight.scales is None else weight.scales[expert])
+        if not weight.block_fp8:
+            dtype = torch.float32 if down.block_fp8 else out_dtype  # what is quantised next is not rounded first
+            return plain_linear_reference(rows.values.to(dtype), (dequantize(own) if own.mx else own.values).to(dtype))
         rounded = dequantize(quantize_reference(rows.values) if rows.scales is None else rows, block_rows=1)
-        return F.linear(rounded, dequantize(Matrix(weight.values[expert], weight.scales[expert])))
+        return F.linear(rounded, dequantize(own))
 
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in sorted(set(routes.experts.flatten().tolist()) - {-1}):
         tokens, choices = torch.where(routes.experts == expert)
         rows = Matrix(x[tokens], None if scales is None else scales[tokens])
-        hidden = swiglu_reference(product(rows, gate_up, expert), limit)
+        hidden = swiglu_reference(product(rows, gate_up, expert), form)
         out.index_add_(0, tokens, product(hidden, down, expert) * routes.weights[tokens, choices, None])
     return out.to(out_dtype)
 
 
 @op(reference=experts_reference)
 def experts(
-    x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, limit: float | None, scales: Tensor | None = None
+    x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix, form: Swiglu, scales: Tensor | None = None
 ) -> Tensor:
     """The weighted sum of each token's experts, in the same order on every run. Padding tokens get zeros.
 
     x: [tokens, hidden]. routes: contiguous. gate_up: [experts, 2 * width, hidden], gate rows first.
-    down: [experts, hidden, width]. Each is FP8, or bf16 with sides that are multiples of 8. `limit` is SwiGLU's.
-    For an FP8 `gate_up`, x may be FP8 codes already, with contiguous `scales` [tokens, hidden / 128].
+    down: [experts, hidden, width]. Each is block FP8, or bf16 with sides that are multiples of 8; or both are MXFP8.
+    For a block FP8 `gate_up`, x may be FP8 codes already, with contiguous `scales` [tokens, hidden / 128].
     """
     (count, hidden, width), (tokens, choices) = down.values.shape, routes.experts.shape
-    pairs, fp8, rows = tokens * choices, gate_up.scales is not None, Matrix(x, scales)
+    pairs, fp8, rows = tokens * choices, gate_up.block_fp8, Matrix(x, scales)
     if scales is not None and not (fp8 and scales.is_contiguous()):
-        raise ValueError("quantised x needs FP8 weights and row-major scales")
+        raise ValueError("quantised x needs block FP8 weights and row-major scales")
     quantizing = fp8 and scales is None
     out = x.new_empty(x.shape, dtype=x.dtype if scales is None else torch.bfloat16)
     if not tokens:
         return out
     k_bytes = hidden * gate_up.values.element_size(), width * down.values.element_size()
-    first, second, sort = tile_experts(pairs, count, width, k_bytes, multiprocessors(x.device))
+    first, second, sort = tile_experts(pairs, count, width, k_bytes, multiprocessors(x.device), down.mx)
     if sort:
         rows, groups, places, tickets = group(rows, routes.experts, count, first, quantizing)
     else:
@@ -64,14 +65,14 @@ def experts(
 
     # The routing weights go in between the products, where there are fewest values to scale.
     inner_rows = pairs if first.swapped else len(groups.experts) * first.rows
-    inner = empty_activations(out, inner_rows, width, down.scales is not None)
+    inner = empty_activations(out, inner_rows, width, down.block_fp8)
     if first.swapped:
         # Narrow tiles spread few experts over all SMs, but none holds the 128 columns that share an FP8 scale.
         parts = x.new_empty(first.splits, pairs, 2 * width, dtype=torch.float32)
         multiply(rows, gate_up, Matrix(parts), first, groups, pairs_per_row=choices, early=quantizing and not sort)
-        activate(parts, limit, routes.weights, inner)
+        activate(parts, form, routes.weights, inner)
     else:
-        gate = Gate(limit, routes.weights)
+        gate = Gate(form, routes.weights)
         multiply(rows, gate_up, inner, first, groups, pairs_per_row=choices, gate=gate, ticket=tickets[0], early=False)
 
     # With one choice, as on a rank that was sent rows for its own experts, there is nothing to sum.

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from pronk_kernels.activation import Swiglu
 from pronk_kernels.gemm.fp8 import BLOCK, Matrix
 from pronk_kernels.gemm.pipeline.consume import consume
 from pronk_kernels.gemm.pipeline.load import load_rows, load_weights, publish_rows
@@ -33,7 +34,7 @@ class Groups(NamedTuple):
 class Gate(NamedTuple):
     """SwiGLU, as the epilogue of a product whose weights hold the gate's rows and then the up rows."""
 
-    limit: float | None
+    form: Swiglu
     pair_weights: Tensor
 
 
@@ -84,7 +85,7 @@ def multiply(
         x_by_tma=x_by_tma,
         scatter=scatter,
         gated=gate is not None,
-        limit=gate.limit if gate else None,
+        **(gate.form if gate else Swiglu())._asdict(),
         early=early,
     )
     tiles = groups.experts.numel() if groups else triton.cdiv(out_rows, tiling.rows)

@@ -25,9 +25,10 @@ def swiglu(
     weight = gl.load(job.pair_weights + pairs_of(job, tile, row, P), row < count, 0.0)
     if P.limit is not None:
         gate, up = gl.minimum(gate, P.limit), tl.clamp(up, -P.limit, P.limit)
-    # x sigmoid(x) = x/2 tanh(x/2) + x/2 takes one special-function instruction instead of two. Its error is 2^-11 x/2.
+    # sigmoid(x) = (tanh(x/2) + 1) / 2 takes one special-function instruction instead of two. Its error is 2^-12.
     half = gate * 0.5
-    y = (half * gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], gl.float32, True, 1) + half) * up
+    tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half * P.alpha], gl.float32, True, 1)
+    y = (half * tanh + half) * (up + P.shift if P.shift else up)
     if job.out_scales is None:
         y *= weight[:, None]
     else:

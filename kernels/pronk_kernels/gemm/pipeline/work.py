@@ -30,7 +30,9 @@ class Plan(Constants):
     x_by_tma: bool  # otherwise threads copy it
     scatter: bool  # rows of the output go to their pairs. Otherwise they lie in the order of the tiles
     gated: bool
-    limit: float | None
+    limit: float | None  # these three are a `Swiglu`
+    alpha: float
+    shift: float
     early: bool
 
 
