@@ -63,3 +63,20 @@ def glm(fp8=True, **sizes):
     if not fp8:
         del config["quantization_config"]
     return config
+
+
+def minimax(fp8=True, dense=1, sparse=None, **sizes):
+    """MiniMax-M3 with some sizes changed, and a token vision tower. Only the first `dense` layers are dense.
+
+    `sparse` changes the `sparse_attention_config`.
+    """
+    config = copy.deepcopy(PRESETS["minimax-m3"])
+    text = config["text_config"]
+    kinds = [int(index >= dense) for index in range((text | sizes)["num_hidden_layers"])]
+    text |= {"moe_layer_freq": kinds} | sizes
+    text["sparse_attention_config"] |= {"sparse_attention_freq": list(kinds)} | (sparse or {})
+    tower = {"num_hidden_layers": 1, "hidden_size": 48, "num_attention_heads": 2, "intermediate_size": 32}
+    config |= {"vision_config": tower, "projector_hidden_size": 32}
+    if not fp8:
+        del config["quantization_config"]
+    return config

@@ -10,6 +10,7 @@ from pronk_engine.cache import Cache
 from pronk_engine.errors import StartupError
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
+from pronk_engine.weights.source import Piece
 from pronk_kernels.attention.paged import paged_attention, store_kv
 from pronk_kernels.gemm.dense import linear
 from pronk_kernels.layout import Layout
@@ -23,38 +24,52 @@ def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
-def rope_table(config: Any, device: torch.device) -> Tensor:
-    """[positions, dim] in float32: cosines, then sines."""
-    kind, dim = config.rope_parameters["rope_type"], head_dim(config)
+def rope_table(config: Any, dim: int, device: torch.device) -> Tensor:
+    """[positions, dim] in float32: cosines, then sines. `dim` is how many of a head's elements turn."""
+    kind = config.rope_parameters["rope_type"]
     if kind == "default":
         frequencies, gain = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
     elif kind in FIXED_ROPE_TYPES:
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
     else:
         raise StartupError(f"RoPE type {kind!r} is not supported. Supported: default, {', '.join(FIXED_ROPE_TYPES)}.")
-    angles = torch.arange(config.max_position_embeddings)[:, None] * frequencies
-    return (torch.cat([angles.cos(), angles.sin()], 1) * gain).to(device)
+    if device.type == "meta":
+        return torch.empty(config.max_position_embeddings, dim, device=device)
+    angles = torch.arange(config.max_position_embeddings, device=device)[:, None] * frequencies.to(device)
+    return torch.cat([angles.cos(), angles.sin()], 1).mul_(gain)
+
+
+class Heads:
+    """One rank's heads, and its pieces of their projections. Where ranks outnumber KV heads, neighbours repeat one."""
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        hidden, dim, group = config.hidden_size, head_dim(config), weights.group
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.count = len(group.share(heads, "attention heads"))
+        if group.size % kv_heads == 0:
+            copied = group.rank * kv_heads // group.size
+            mine = range(copied, copied + 1)
+        else:
+            mine = group.share(kv_heads, "key-value heads")
+        self.kv_count, self.dim, self._weights = len(mine), dim, weights
+        self._kv_shape, self._kv_rows = (kv_heads * dim, hidden), range(mine.start * dim, mine.stop * dim)
+        self.q, self.out = weights.rows("q_proj", heads * dim, hidden), weights.columns("o_proj", hidden, heads * dim)
+        self.k, self.v = self.by_kv_head("k_proj"), self.by_kv_head("v_proj")
+
+    def by_kv_head(self, layer: str) -> Piece:
+        """This rank's outputs of a linear layer that has one head for each KV head."""
+        return self._weights.piece(f"{layer}.weight", self._kv_shape, self._kv_rows)
 
 
 class Attention:
     def __init__(self, config: Any, weights: Weights, cache: Cache, rotations: Tensor, scale: float) -> None:
         if cache.fp8:
             raise StartupError("This model's attention has no FP8 cache. Leave --kv-cache-dtype at auto.")
-        hidden, dim, group = config.hidden_size, head_dim(config), weights.group
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.heads = len(group.share(heads, "attention heads"))
-        if group.size % kv_heads == 0:
-            copied = group.rank * kv_heads // group.size
-            mine = range(copied, copied + 1)
-        else:
-            mine = group.share(kv_heads, "key-value heads")
-        kv_rows = range(mine.start * dim, mine.stop * dim)
-        k, v = (weights.piece(f"{name}_proj.weight", (kv_heads * dim, hidden), kv_rows) for name in "kv")
-        self.qkv = weights.matrix(weights.rows("q_proj", heads * dim, hidden), k, v)
-        self.out = weights.matrix(weights.columns("o_proj", hidden, heads * dim))
-        self.kv = cache.paged(2 * len(mine), dim)
-        self.rotated = self.heads + len(mine)
-        self.dim, self.rotations, self.scale = dim, rotations, scale
+        heads = Heads(config, weights)
+        self.qkv, self.out = weights.matrix(heads.q, heads.k, heads.v), weights.matrix(heads.out)
+        self.kv = cache.paged(2 * heads.kv_count, heads.dim)
+        self.heads, self.rotated = heads.count, heads.count + heads.kv_count
+        self.dim, self.rotations, self.scale = heads.dim, rotations, scale
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
         qkv = linear(share.gather(x.plain), self.qkv).unflatten(1, (-1, self.dim))

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from pronk_engine.errors import StartupError
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Piece
@@ -17,6 +19,7 @@ from pronk_kernels.moe.experts import experts
 from pronk_kernels.moe.routing import Router, Routes, route
 
 PLAIN = Swiglu()
+USUAL = ("gate_proj", "up_proj", "down_proj")  # the names that most releases use
 
 
 class MlpPieces(NamedTuple):
@@ -25,10 +28,9 @@ class MlpPieces(NamedTuple):
     down: Piece
 
     @classmethod
-    def named(cls, weights: Weights, hidden: int, width: int) -> "MlpPieces":
-        """Under the names that most releases use."""
-        gate, up = weights.rows("gate_proj", width, hidden), weights.rows("up_proj", width, hidden)
-        return cls(gate, up, weights.columns("down_proj", hidden, width))
+    def named(cls, weights: Weights, hidden: int, width: int, names: tuple[str, str, str] = USUAL) -> "MlpPieces":
+        gate, up = (weights.rows(name, width, hidden) for name in names[:2])
+        return cls(gate, up, weights.columns(names[2], hidden, width))
 
 
 class Mlp:
@@ -44,6 +46,15 @@ class Mlp:
         return share.reduce(linear(inner, self.down))
 
 
+def _terms(weights: Weights, piece: Piece, count: int) -> Tensor:
+    """A float32 weight as `count` narrower ones that sum to it, stacked. Each rounds what the others left."""
+    rest, terms = weights.tensor(piece, dtype=torch.float32), []
+    for _ in range(count):
+        terms.append(rest.to(weights.dtype))
+        rest = rest - terms[-1]
+    return torch.cat(terms)
+
+
 class Moe:
     def __init__(
         self, weights: Weights, gate: Piece, router: Router, mlps: Sequence[MlpPieces], form: Swiglu = PLAIN
@@ -55,10 +66,12 @@ class Moe:
             shape = (len(mlps), -1, values.shape[-1])
             return Matrix(values.view(shape), None if scales is None else scales.unflatten(0, shape[:2]))
 
-        self.gate = weights.tensor(gate)
+        self.gate = weights.tensor(gate) if router.terms == 1 else _terms(weights, gate, router.terms)
         self.router = router
         self.gate_up = stack([piece for mlp in mlps for piece in (mlp.gate, mlp.up)])
         self.down = stack([mlp.down for mlp in mlps])
+        if self.gate_up.mx != self.down.mx:
+            raise StartupError(f"Only some of the experts' matrices in {weights.prefix[:-1]} are MXFP8. All must be.")
         self.form = form
         self.takes_fp8 = self.gate_up.block_fp8
 

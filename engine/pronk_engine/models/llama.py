@@ -28,7 +28,7 @@ class Llama:
         self.skipped = r"rotary_emb\.inv_freq$|^lm_head\.weight$"  # old releases store both, even when tied
         self.vocabulary = Vocabulary(config.vocab_size, hidden, body["embed_tokens"], head)
         self.eps, self.group = config.rms_norm_eps, weights.group
-        rotations, scale = rope_table(config, weights.device), self.attention_scale(config)
+        rotations, scale = rope_table(config, head_dim(config), weights.device), self.attention_scale(config)
         self.sublayers: list[Sublayer] = []
         self.norms: list[Tensor] = []  # one before each sublayer, and one before the head
         for index in range(config.num_hidden_layers):

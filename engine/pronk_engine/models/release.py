@@ -13,23 +13,32 @@ from pronk_engine.hub import fetch_metadata
 from pronk_engine.models.glm import Glm
 from pronk_engine.models.granite import GraniteMoe
 from pronk_engine.models.llama import Llama
+from pronk_engine.models.minimax import MiniMax
 from pronk_engine.models.model import Model
 from pronk_engine.presets import PRESETS
+from pronk_engine.weights.source import Dummy
 
 # Each with the `model_type` of its config class in transformers.
 ARCHITECTURES: dict[str, tuple[type[Model], str]] = {
     "Glm5NextForConditionalGeneration": (Glm, "glm5_next"),
     "GraniteMoeForCausalLM": (GraniteMoe, "granitemoe"),
     "LlamaForCausalLM": (Llama, "llama"),
+    "MiniMaxM3SparseForConditionalGeneration": (MiniMax, "minimax_m3_vl"),
 }
+SCHEMES = [("fp8", [128, 128]), ("mxfp8", [1, 32])]  # each quant_method with its weight_block_size
 
 
 @dataclass(frozen=True)
 class Release:
     architecture: type[Model]
     config: Any  # transformers' text config, with its defaults filled in
-    fp8: bool
+    fp8: bool  # in either scheme
+    mx: bool
     eos_token_ids: tuple[int, ...]
+
+    def dummy(self) -> Dummy:
+        """Random weights in the formats that the config announces. Real tensors' own headers tell theirs."""
+        return Dummy(self.architecture.FP8 if self.fp8 else None, self.mx)
 
     @classmethod
     def find(cls, model: str, revision: str | None = None, download_dir: str | None = None) -> "Release":
@@ -52,10 +61,11 @@ class Release:
                 f"The model's config.json is not valid: {name} needs the model_type {model_type}, "
                 "and a quantization_config must be an object."
             )
-        if scheme and (scheme.get("quant_method"), scheme.get("weight_block_size")) != ("fp8", [128, 128]):
+        if scheme and (scheme.get("quant_method"), scheme.get("weight_block_size")) not in SCHEMES:
             raise StartupError(
                 f"Unknown weight format: quant_method {scheme.get('quant_method')!r} with blocks of "
-                f"{scheme.get('weight_block_size')}. Pronk reads unquantised weights, and fp8 in blocks of [128, 128]."
+                f"{scheme.get('weight_block_size')}. Pronk reads unquantised weights, "
+                f"{' and '.join(f'{method} in blocks of {block}' for method, block in SCHEMES)}."
             )
         try:
             config = AutoConfig.for_model(**raw).get_text_config()
@@ -64,7 +74,7 @@ class Release:
         stops = [generation.get("eos_token_id"), config.eos_token_id]
         ids = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])}
         eos = tuple(sorted(token for token in ids if isinstance(token, int) and 0 <= token < config.vocab_size))
-        return cls(architecture, config, bool(scheme), eos)
+        return cls(architecture, config, bool(scheme), scheme.get("quant_method") == "mxfp8", eos)
 
 
 def _read(path: Path) -> dict[str, Any]:

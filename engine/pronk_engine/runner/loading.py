@@ -12,7 +12,7 @@ from pronk_engine.parallel.group import DistributedGroup, Group
 from pronk_engine.runner.capacity import cache_room, fit_capacity, wanted_capacity
 from pronk_engine.runner.device import GIB, Device
 from pronk_engine.weights.reader import Tally, Weights
-from pronk_engine.weights.source import Checkpoint, Dummy, Source
+from pronk_engine.weights.source import Checkpoint, Source
 
 
 def load_model(
@@ -25,7 +25,7 @@ def load_model(
             f"the {'GPU' if device.is_gpu else 'CPU'}. Leave the flag out."
         )
     group = Group(rank, config.simulate_tp or config.tensor_parallel_size)
-    source: Source = Dummy(release.architecture.FP8 if release.fp8 else None)
+    source: Source = release.dummy()
     size = rehearse(config, release, source, group, device).size
     if config.load_format != "dummy":
         source = Checkpoint(fetch_weights(config.model, progress, config.revision, config.download_dir))

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from pronk_engine.errors import StartupError
 from pronk_engine.parallel.group import Group
-from pronk_engine.weights.source import FP8, SCALES, Piece, Source
+from pronk_engine.weights.source import EXPONENTS, FP8, SCALES, Piece, Source
+from pronk_kernels.gemm import mx
 from pronk_kernels.gemm.fp8 import BLOCK, Matrix, dequantize
 
 PLAIN = ("BF16", "F16", "F32")
+MXFP8 = "MXFP8"  # FP8 codes too: only the type of its scales tells it from block FP8
 
 
 @dataclass
@@ -35,7 +37,7 @@ class Weights:
     group: Group
     device: torch.device
     dtype: torch.dtype
-    keep_fp8: bool  # false on the CPU, which has no FP8 arithmetic
+    for_gpu: bool  # even on the meta device. The CPU has no FP8 arithmetic, so its weights are widened
     tally: Tally = field(default_factory=Tally)
     prefix: str = ""
 
@@ -66,20 +68,24 @@ class Weights:
         """The pieces, one after another along the first axis, then zeros up to a multiple of `align`."""
         out, places = self._allocate(pieces, dtype or self.dtype, align)
         for piece, place in zip(pieces, places, strict=True):
-            if self._format(piece) == FP8:
-                scratch = replace(self, tally=Tally(names=self.tally.names))
-                stored = scratch._fp8([piece])
-                if not out.is_meta:
-                    out[place] = dequantize(stored)
-            else:
+            if (form := self._format(piece)) in PLAIN:
                 self._fill(piece, out, place)
+                continue
+            codes, scales = replace(self, tally=Tally(names=self.tally.names))._quantised([piece], form)
+            if not out.is_meta:
+                out[place] = mx.expand(codes, scales) if form == MXFP8 else dequantize(Matrix(codes, scales))
         return out
 
     def matrix(self, *pieces: Piece) -> Matrix:
-        """The same for a product's weight, which stays in FP8 if it is stored so and made of whole blocks."""
+        """The same for a product's weight, which stays in 8 bits if it is stored so and made of whole blocks."""
         whole_blocks = all(len(axis) % BLOCK == 0 for piece in pieces for axis in piece.part)
-        if self.keep_fp8 and whole_blocks and all(self._format(piece) == FP8 for piece in pieces):
-            return self._fp8(pieces)
+        forms = {self._format(piece) for piece in pieces} if self.for_gpu and whole_blocks else None
+        if forms == {FP8}:
+            return Matrix(*self._quantised(pieces, FP8))
+        if forms == {MXFP8}:
+            codes, exponents = self._quantised(pieces, MXFP8)
+            _check_exponents(pieces, exponents)
+            return Matrix(codes, mx.pack_exponents(exponents))
         return Matrix(self.tensor(*pieces))
 
     def check_all_read(self, skipped: str) -> None:
@@ -90,15 +96,20 @@ class Weights:
                 f"The checkpoint has {len(unknown)} tensors that its architecture does not use, such as {unknown[0]}."
             )
 
-    def _fp8(self, pieces: Sequence[Piece]) -> Matrix:
-        def read(pieces: Sequence[Piece], dtype: torch.dtype) -> Tensor:
+    def _quantised(self, pieces: Sequence[Piece], form: str) -> tuple[Tensor, Tensor]:
+        """Codes and scales, as they are stored."""
+
+        def read(pieces: Sequence[Piece], dtype: torch.dtype, *types: str) -> Tensor:
             out, places = self._allocate(pieces, dtype)
             for piece, place in zip(pieces, places, strict=True):
-                self._format(piece)
+                self._type(piece, types)
                 self._fill(piece, out, place)
             return out
 
-        return Matrix(read(pieces, torch.float8_e4m3fn), read([_scales(piece) for piece in pieces], torch.float32))
+        codes = read(pieces, torch.float8_e4m3fn, FP8)
+        if form == MXFP8:
+            return codes, read([_scales(piece, 1, mx.GROUP) for piece in pieces], torch.uint8, EXPONENTS)
+        return codes, read([_scales(piece, BLOCK, BLOCK) for piece in pieces], torch.float32, *PLAIN)
 
     def _allocate(self, pieces: Sequence[Piece], dtype: torch.dtype, align: int = 1) -> tuple[Tensor, list[slice]]:
         places, rows = [], 0
@@ -118,14 +129,21 @@ class Weights:
             self.source.fill(piece, out[place])
 
     def _format(self, piece: Piece) -> str:
+        """One of `PLAIN`, `FP8` for block scales, or `MXFP8`."""
+        stored = self._type(piece, (*PLAIN, FP8) if len(piece.shape) == 2 else PLAIN)
+        scales = self.source.header(Piece(piece.name + SCALES, (), ())) if stored == FP8 else None
+        return MXFP8 if scales and scales.dtype == EXPONENTS and piece.shape[1] % mx.GROUP == 0 else stored
+
+    def _type(self, piece: Piece, allowed: Sequence[str]) -> str:
         """A tensor's stored type, once its header is known to fit the config."""
         header = self.source.header(piece)
         if header is None:
             raise StartupError(f"The checkpoint has no tensor {piece.name}. Is a shard missing?")
-        if header.dtype not in PLAIN and (header.dtype != FP8 or len(piece.shape) != 2):
+        if header.dtype not in allowed:
             raise StartupError(
                 f"{piece.name} is stored as {header.dtype}, an unknown weight format. "
-                f"Pronk reads {', '.join(PLAIN)}, and {FP8} matrices with {BLOCK} x {BLOCK} block scales."
+                f"Pronk reads {', '.join(PLAIN)}, and {FP8} matrices with {BLOCK} x {BLOCK} block scales "
+                f"or with a {EXPONENTS} exponent for each {mx.GROUP} inputs."
             )
         if header.shape != piece.shape:
             raise StartupError(
@@ -134,13 +152,27 @@ class Weights:
         return header.dtype
 
 
-def _scales(piece: Piece) -> Piece:
-    """The block scales that go with a piece of an FP8 matrix."""
-    for axis, size in zip(piece.part, piece.shape, strict=True):
-        if axis.start % BLOCK or (axis.stop % BLOCK and axis.stop != size):
+def _scales(piece: Piece, *block: int) -> Piece:
+    """The scales that go with a piece of an FP8 matrix, which has one for each `block` of rows and columns."""
+    shape, part = [], []
+    for axis, size, step in zip(piece.part, piece.shape, block, strict=True):
+        if axis.start % step or (axis.stop % step and axis.stop != size):
             raise StartupError(
-                f"A share of {len(axis)} out of {size} would cut through the {BLOCK}-wide FP8 scale blocks of "
+                f"A share of {len(axis)} out of {size} would cut through the {step}-wide FP8 scale blocks of "
                 f"{piece.name}. Choose a smaller --tensor-parallel-size."
             )
-    shape = tuple(-(-size // BLOCK) for size in piece.shape)
-    return Piece(piece.name + SCALES, shape, tuple(range(a.start // BLOCK, -(-a.stop // BLOCK)) for a in piece.part))
+        shape.append(-(-size // step))
+        part.append(range(axis.start // step, -(-axis.stop // step)))
+    return Piece(piece.name + SCALES, tuple(shape), tuple(part))
+
+
+def _check_exponents(pieces: Sequence[Piece], exponents: Tensor) -> None:
+    """Waits for the device once, however many experts the pieces are."""
+    if exponents.is_meta or (largest := int(exponents.max())) <= mx.LARGEST_EXPONENT:
+        return
+    parts = exponents.split([len(piece.part[0]) for piece in pieces])
+    name = next(piece.name for piece, part in zip(pieces, parts, strict=True) if part.max() == largest)
+    raise StartupError(
+        f"{name}{SCALES} holds a scale of 2^{largest - 127}. "
+        f"The GPU's MXFP8 kernels take scales up to 2^{mx.LARGEST_EXPONENT - 127}."
+    )

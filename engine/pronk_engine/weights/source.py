@@ -1,6 +1,7 @@
 """Where tensors come from: a folder of safetensors files, or a random generator."""
 
 import json
+import math
 import re
 import zlib
 from collections.abc import Collection
@@ -12,8 +13,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pronk_engine.errors import StartupError
+from pronk_kernels.gemm.mx import GROUP
 
 FP8 = "F8_E4M3"
+EXPONENTS = "U8"  # the type of an MXFP8 matrix's scales
 SCALES = "_scale_inv"  # after an FP8 tensor's name; despite it, a value is its code times the scale
 
 
@@ -80,7 +83,7 @@ def _shards(folder: Path) -> list[Path]:
 
 
 class Dummy:
-    """Random weights, the same on every run and rank. Names that match `fp8` are drawn in that format.
+    """Random weights, the same on every run and rank. Names that match `fp8` are drawn as FP8: MXFP8 if `mx`.
 
     Sublayers write little into the residual, so it stays close to each token's own embedding. Otherwise all tokens
     drift to one direction and choose the same few experts, and a decode step looks faster than it is.
@@ -89,18 +92,21 @@ class Dummy:
     names: Collection[str] = ()
     CODE_SPREAD = 32.0
 
-    def __init__(self, fp8: str | None) -> None:
-        self.fp8 = fp8
+    def __init__(self, fp8: str | None, mx: bool = False) -> None:
+        self.fp8, self.mx = fp8, mx
 
     def header(self, piece: Piece) -> Header:
+        if self.mx and piece.name.endswith(SCALES):
+            return Header(piece.shape, EXPONENTS)
         quantised = self.fp8 and piece.name.endswith(".weight") and re.search(self.fp8, piece.name)
         return Header(piece.shape, FP8 if quantised else "F32")
 
     def fill(self, piece: Piece, out: Tensor) -> None:
         name, shape, part = piece
-        gain = 0.05 if re.search(r"o_proj|down_proj|output_linear", name) else 1.0
+        gain = 0.05 if re.search(r"o_proj|down_proj|\.w2\.|output_linear", name) else 1.0
         if name.endswith(SCALES):
-            out.fill_(gain * (shape[-1] * 128) ** -0.5 / self.CODE_SPREAD)
+            scale = gain * (shape[-1] * (GROUP if self.mx else 128)) ** -0.5 / self.CODE_SPREAD
+            out.fill_(127 + round(math.log2(scale)) if self.mx else scale)
             return
         if len(shape) == 1:
             mean, spread = float(name.endswith(".weight")), 0.002
