@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from kernel_bench.archive import FOLDER, PYTHON, archive_path
-from kernel_bench.packing import attention, gemm
+from kernel_bench.packing import attention, blocks, gemm
 from kernel_bench.packing.wheels import download
 
-FAMILIES = {"gemm": gemm, "attention": attention}
+FAMILIES = {"gemm": gemm, "attention": attention, "blocks": blocks}
 
 
 def prepare(family: str, python: str) -> Path:
@@ -32,7 +32,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--python-version", default=PYTHON, metavar="3.N", help="of the machine with the GPU (default: %(default)s)")
-    add("--only", choices=FAMILIES, help="gemm: for moe-* and dense-*; attention: for the rest")
+    add(
+        "--only",
+        choices=FAMILIES,
+        help="gemm: for moe-* and dense-*; blocks: for index-* and block-*; attention: for the rest",
+    )
     options = parser.parse_args()
     if not re.fullmatch(r"3\.\d+", options.python_version):
         parser.error(f"--python-version takes a version such as 3.12, not {options.python_version!r}")

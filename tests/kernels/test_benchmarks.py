@@ -18,12 +18,26 @@ from tests.kernels import products
 BENCHMARKS = Path(__file__).parents[2] / "kernels" / "benchmarks"
 sys.path.insert(0, str(BENCHMARKS))
 
-from kernel_bench import archive, cli, dense, inputs, measure, mla, mla_peers, moe, peers  # noqa: E402
+from kernel_bench import (  # noqa: E402
+    archive,
+    block_check,
+    block_peers,
+    blocks,
+    cli,
+    dense,
+    inputs,
+    measure,
+    mla,
+    mla_peers,
+    moe,
+    peers,
+)
 from kernel_bench.case import Check, Work, planned  # noqa: E402
 from kernel_bench.catalog import NAMES, select  # noqa: E402
 from kernel_bench.ceilings import Ceilings  # noqa: E402
 from kernel_bench.packing import elf, gemm  # noqa: E402
 
+from pronk_kernels.gemm.dense import mx_linear  # noqa: E402
 from pronk_kernels.layout import Span  # noqa: E402
 
 H200 = Ceilings(read=4.3e12, fp8=1.5e15, bf16=7.9e14)
@@ -34,6 +48,9 @@ SMALL = {
     "mla-prefill": {"heads": 2, "rows": 32, "start": 70},
     "mla-decode": {"heads": 8, "rows": 32, "context": 100, "queries": 2},
     "kda": {"heads": 2, "seqs": 2},
+    "index-decode": {"context": 2561, "queries": 2},  # its two tokens lie in different blocks
+    "block-decode": {"context": 2561, "queries": 2},
+    "block-prefill": {"start": 2558},
 }
 
 
@@ -45,7 +62,8 @@ def small_case(name, size=5):
 @pytest.fixture
 def no_peers(monkeypatch, tmp_path):
     monkeypatch.setattr(archive, "FOLDER", tmp_path)
-    for cached in (peers._tree, peers._install_vllm, peers.load, peers.deep_gemm, peers.load_apart):
+    loaders = peers.load, peers.deep_gemm, peers.load_apart, peers.vllm_minimax, peers.flashinfer_msa
+    for cached in (peers._tree, peers._install_vllm, *loaders):
         cached.cache_clear()
 
 
@@ -81,6 +99,7 @@ def untimed(monkeypatch, no_peers):
         ("--start -1", "'-1' is not a whole number"),
         ("--only mla-decode --rows 30", "--rows must be a multiple of the pool"),
         ("--only mla-decode --context 2 --queries 3", "--queries (3) cannot exceed --context (2)"),
+        ("--only index --context 2 --queries 3", "--queries (3) cannot exceed --context (2)"),
         ("--only sparse-prefill --context 100", "--rows (2176) cannot exceed --context (100)"),
         ("--json no/such/folder/out.json", "cannot write"),
     ],
@@ -223,6 +242,109 @@ def test_flash_mla_gets_codes_then_scales_then_zeros(rope, size):
     assert not packed[:, 528:].any()
 
 
+def test_the_mxfp8_layer_reads_exponents_and_the_shared_expert():
+    case = small_case("moe-minimax-mxfp8", size=1)
+    assert case.work == Work(5 * 6 * 256 * 256, 5 * 3 * 256 * (256 + 8) + 4 * 256, "bf16")
+    for _, routes, gate_up, _ in case.inputs:
+        assert routes.experts[0, -1] == 9
+        assert gate_up.scales.stride() == (512, 1, 10 * 512)
+
+
+@pytest.mark.parametrize("change", [{"limit": None}, {"alpha": 1.0}, {"shift": 0.0}])
+def test_the_mxfp8_check_sees_each_part_of_the_activation(change):
+    case, form = small_case("moe-minimax-mxfp8"), moe.MINIMAX_LAYER.form._replace(**change)
+    assert Check(case).error([case.ours(*case.inputs[0], form=form)]) > case.tolerance
+
+
+def test_cublas_gets_the_same_weights_expanded(untimed):
+    assert measure.measure(small_case("dense-mxfp8"))["cublas"].status == "ok"
+
+
+def test_our_decode_knows_no_lengths_and_the_peers_do():
+    layout, batch, pages = blocks.lay_out_decode(3, 300, 2)
+    assert (layout.known, layout.max_length, layout.page_table.shape) == ((), 2**20, (4, 8192))
+    assert (batch.length, batch.cached.tolist(), batch.visible.tolist()) == (300, [298] * 3, [3] * 6)
+    assert torch.equal(batch.table, layout.page_table[1:, :3])
+    assert sorted(batch.table.flatten().tolist()) == list(range(1, pages))
+    assert block_peers.ascending(blocks.draw_blocks(layout))[0, 0].tolist() == [0, 1, 2, *[-1] * 13]
+
+
+def test_the_floors_count_only_the_blocks_that_must_be_read():
+    index, attention = (
+        row.build(1).work for row in select(["index-decode-fp8", "block-decode-bf16"], [2], context=2570)
+    )
+    assert index == Work(2 * 2 * 2560 * 128, 2 * (2560 * 128 + 256 + 64), "fp8")
+    assert attention == Work(2 * 4 * 1930 * 16 * 128, 2 * (1930 * 512 + 2 * 16 * 256), "bf16")
+
+
+@pytest.mark.parametrize(
+    ("place", "block", "right"),
+    [
+        (0, 0, True),
+        (14, 15, True),  # all but ties with block 14
+        (14, 16, False),
+        (0, 15, False),  # ties, but not with the block that it replaces
+        (15, 15, False),  # in place of the token's own
+        (14, 0, False),
+        (14, -1, False),
+        (14, -2, False),
+        (14, 21, False),
+        (14, 99, False),
+    ],
+)
+def test_a_selection_may_differ_only_in_a_tie(place, block, right):
+    scores = torch.tensor([[*range(50, 35, -1), 35.99, 35.9, 3, 2, 1, torch.inf, -torch.inf]])
+    chosen = torch.tensor([*range(15), 20])
+    chosen[place] = block
+    assert (block_check.selection_distance(chosen.flip(0)[None, None], scores) <= block_check.TIE) == right
+
+
+@pytest.mark.parametrize("name", ["index-decode-bf16", "block-decode-fp8", "block-prefill-fp8"])
+def test_a_short_context_needs_no_choice(name):
+    shape = {"start": 126} if "prefill" in name else {"context": 130, "queries": 3}
+    case = select([name], [4], **shape)[0].build(1)
+    assert Check(case).error([case.ours(*case.inputs[0])]) < case.tolerance
+
+
+@pytest.mark.parametrize("name", ["index-decode-fp8", "block-decode-bf16", "block-prefill-bf16"])
+def test_the_wrong_pages_or_positions_fail_the_check(name):
+    case = small_case(name)
+    *tensors, layout = case.inputs[0]
+    table = layout.page_table.clone()
+    table[:, :20] = table[:, :20].roll(1, 1)
+    spoilt = [replace(layout, positions=layout.positions - 1)]
+    if "prefill" not in name:  # there the indexer would follow the pages
+        spoilt.append(replace(layout, page_table=table))
+    for wrong in spoilt:
+        assert Check(case).error([case.ours(*tensors, wrong)]) > case.tolerance
+
+
+def test_prefill_may_attend_to_either_block_of_a_tie_and_to_no_other():
+    case = small_case("block-prefill-bf16", size=1)
+    q, kv, index_q, keys, layout = case.inputs[0]
+    order = block_check.score(torch.tensor([0]), index_q, keys, layout)[0].argsort(descending=True)
+    pages = layout.page_table[1, order[15:17]]
+    keys[pages[1]] = keys[pages[0]]
+    outputs = (block_check.attend(0, order[[*range(15), last]], q, kv, layout)[None] for last in (15, 16, 17))
+    assert [Check(case).error([output]) < case.tolerance for output in outputs] == [True, True, False]
+
+
+def test_the_report_gives_geometric_means_over_both_caches(untimed, monkeypatch, tmp_path, capsys):
+    times = iter([2.5, 40.0])
+    monkeypatch.setattr(measure, "time_graphs", lambda graphs, *_: dict.fromkeys(graphs, next(times)) | {"ours": 8.0})
+    monkeypatch.setattr(blocks, "count_calls", lambda *_: 1)
+    monkeypatch.setattr(block_peers.Vllm, "select", lambda *_: torch.tensor([[[0, *[-1] * 15]]]))
+    path = tmp_path / "out.json"
+    assert cli.main(["--only=index-decode", "--context=100", "--sizes=1", f"--json={path}"]) == 0
+
+    printed, document = capsys.readouterr().out, json.loads(path.read_text())
+    assert "flashinfer-cute missing" in printed
+    assert "index-decode-*: vllm-triton 0.800 (2 of 2)" in printed
+    assert document["geometric_means"]["index-decode-fp8"] == {"vllm-triton": {"ratio": pytest.approx(0.2), "rows": 1}}
+    assert [row["ratio"] for row in document["rows"]] == [3.2, 0.2]
+    assert document["rows"][0]["over_floor"] == 8 / document["rows"][0]["floor_microseconds"]
+
+
 def test_kda_is_checked_from_its_first_state_after_any_number_of_replays(untimed):
     case = small_case("kda-prefill")
     assert measure.measure(case)["ours"].status == "ok"
@@ -303,12 +425,19 @@ def test_our_wrong_output_fails_the_run_and_gets_no_ratio(untimed, monkeypatch, 
 def test_tilings_are_rivals_that_overrule_the_heuristic(untimed, monkeypatch):
     seen = []
     monkeypatch.setattr(dense, "fp8_linear", dense.fp8_linear.kernel)
+    monkeypatch.setattr(dense, "linear", mx_linear.kernel)
     monkeypatch.setattr(moe, "our_experts", moe.our_experts.kernel)
     stand_in = products.multiply
     monkeypatch.setattr(products, "multiply", lambda *args, **more: seen.append(args[3][:2]) or stand_in(*args, **more))
     products.install(monkeypatch)
 
-    for name, tiling, shape in [("dense-fp8", "64x32", (64, 32)), ("moe-glm-tp4", "128x256", (128, 256))]:
+    for name, shape in [
+        ("dense-fp8", (64, 32)),
+        ("moe-glm-tp4", (128, 256)),
+        ("dense-mxfp8", (128, 256)),
+        ("moe-minimax-mxfp8", (128, 256)),
+    ]:
+        tiling = "{}x{}".format(*shape)
         case = small_case(name, size=1)
         seen.clear()
         outcomes = measure.measure(case, {tiling: case.contenders("tilings")[tiling]})

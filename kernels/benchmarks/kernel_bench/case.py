@@ -21,6 +21,14 @@ class Work(NamedTuple):
     unit: Literal["fp8", "bf16"]
 
 
+def relative_distance(got: Tensor, want: Tensor) -> float:
+    if got.shape != want.shape:
+        return torch.inf
+    # Each row has the same say: attention's first row is many times as long as its last.
+    errors = (got.float() - want).flatten(1).norm(dim=1) / want.flatten(1).norm(dim=1)
+    return float(errors.square().mean().sqrt().nan_to_num(torch.inf, torch.inf))
+
+
 @dataclass(frozen=True)
 class Case:
     """One problem at one size. A contender is called as `contender(*inputs)` and returns its output."""
@@ -28,11 +36,12 @@ class Case:
     inputs: Sequence[tuple[Any, ...]]  # one tuple for each call of a graph
     ours: Contender
     peers: Mapping[str, Contender]
-    reference: Callable[..., Tensor]  # (rows, *inputs) gives those rows of the output, in float32
+    reference: Callable[..., Tensor]  # (rows, *inputs) gives what `distance` needs: by default those rows, in float32
     tolerance: float
     work: Work
     tilings: Mapping[str, Contender] = field(default_factory=dict)  # ours, with the heuristic overruled
     restore: Callable[[], None] = lambda: None  # puts back the inputs that a call mutates
+    distance: Callable[[Tensor, Tensor], float] = relative_distance  # of an output's rows from the reference's
 
     def contenders(self, rivals: Rivals = "peers", only: Sequence[str] = ()) -> dict[str, Contender]:
         """Ours and its rivals. With `only`, those rivals whose names start with one of these."""
@@ -70,7 +79,7 @@ class Check:
         self.wanted: dict[int, Tensor] = {}
 
     def error(self, outputs: Sequence[Tensor]) -> float:
-        """The relative distance from the reference. Infinite for a wrong shape, or a NaN in any row of any call."""
+        """The distance from the reference. Infinite for a wrong shape, or a NaN in any row of any call."""
         if not all(output.isfinite().all() for output in outputs):
             return torch.inf
         return max(self._distance(call, outputs[call]) for call in {0, len(outputs) - 1})
@@ -82,9 +91,4 @@ class Check:
         rows = rows.to(output.device)
         if call not in self.wanted:
             self.wanted[call] = self.case.reference(rows, *inputs)
-        want = self.wanted[call]
-        if output.shape != (count, *want.shape[1:]):
-            return torch.inf
-        # Each row has the same say: attention's first row is many times as long as its last.
-        errors = (output[rows].float() - want).flatten(1).norm(dim=1) / want.flatten(1).norm(dim=1)
-        return float(errors.square().mean().sqrt().nan_to_num(torch.inf, torch.inf))
+        return self.case.distance(output[rows], self.wanted[call]) if len(output) == count else torch.inf

@@ -63,7 +63,7 @@ def make_parser() -> argparse.ArgumentParser:
         type=lambda text: [positive(size) for size in text.split(",")],
         default=[],
         metavar="N,N",
-        help="tokens; for moe-deepseek, rows an expert; for mla-decode, sequences; for kda-prefill, tokens a sequence",
+        help="tokens; for moe-deepseek, rows an expert; for *-decode, sequences; for kda-prefill, tokens a sequence",
     )
     for dimension in DIMENSIONS:
         add(option(dimension), type=whole if dimension == "start" else positive, metavar="N", help=HELP.get(dimension))
@@ -85,13 +85,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.exit("The kernel benchmark needs a Hopper GPU (H100, H200 or H20), and torch sees none.")
     if options.jobs > 1 or options.compile_only:
         with compiling(rows, options.jobs, options.rivals, options.rival), suppress(peers.MissingPeerError):
-            needs_vllm = any(row.name.startswith(("moe", "dense-fp8")) for row in rows)
+            needs_vllm = any(row.name.startswith(("moe-glm", "moe-deepseek", "dense-fp8")) for row in rows)
             if needs_vllm and options.rivals == "peers" and not options.compile_only:
                 peers.load(VLLM_MOE)  # takes as long as many compiles
     if options.compile_only:
         return 0
     report = Report(describe_device(), measure_ceilings(), options.json)
     failures = sum(not run(row, report, options.rivals, options.rival, options.profile) for row in rows)
+    report.summarise()
     if failures:
         print(f"\nOur kernels failed in {failures} of {len(rows)} rows.", file=sys.stderr)
     return int(failures > 0)

@@ -1,5 +1,6 @@
 """Dense products: x [m, k] @ weight [n, k]^T."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -7,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernel_bench import peers, tilings
-from kernel_bench.case import Benchmark, Case, Work
-from kernel_bench.inputs import count_calls, fp8_weight, randn, require_blocks, rotate
+from kernel_bench.case import Benchmark, Case, Work, planned
+from kernel_bench.inputs import count_calls, fp8_weight, mx_weight, randn, require_blocks, rotate
 from pronk_kernels.gemm.dense import float32_linear, fp8_linear, linear, plain_linear
 from pronk_kernels.gemm.fp8 import Matrix, dequantize, quantize
+from pronk_kernels.gemm.mx import GROUP
 
 
 def deep_gemm(codes: Tensor, scales: Tensor, weight: Matrix) -> Tensor:
@@ -72,6 +74,28 @@ def build_fp8_layer(m: int, most_calls: int, n: int, k: int) -> Case:
     )
 
 
+def expanded_cublas(x: Tensor, weight: Matrix) -> Callable[[], Tensor]:
+    """The weights are expanded beforehand, which is exact, and takes twice the memory."""
+    return partial(F.linear, x, dequantize(weight).bfloat16())
+
+
+def build_mx(m: int, most_calls: int, n: int, k: int) -> Case:
+    """Inputs are (x, weight): bf16 activations and MXFP8 weights."""
+    torch.manual_seed(0)
+    read = n * k + n * k // GROUP
+    work = Work(2 * m * n * k, 2 * m * k + read + 2 * m * n, "bf16")
+    x = randn(m, k)
+    return Case(
+        inputs=[(x, weight) for weight in rotate(mx_weight(n, k), count_calls(work, most_calls), read)],
+        ours=linear,
+        peers={"cublas": planned(expanded_cublas)},
+        reference=lambda rows, x, weight: F.linear(x[rows].float(), dequantize(weight)),
+        tolerance=0.004,
+        work=work,
+        tilings=tilings.of_dense(linear, m, mx=True),
+    )
+
+
 def build_bf16(float32: bool, m: int, most_calls: int, n: int, k: int) -> Case:
     """Inputs are (x, weight), both bf16 tensors. The output is bf16 or float32."""
     torch.manual_seed(0)
@@ -92,5 +116,6 @@ BENCHMARKS = (
     Benchmark("dense-fp8-layer", build_fp8_layer, {"n": 4096, "k": 4096}, (1, 64, 13312), require_blocks),
     Benchmark("dense-bf16", partial(build_bf16, False), {"n": 6416, "k": 4096}, (1, 16, 64)),
     Benchmark("dense-bf16", partial(build_bf16, False), {"n": 4096, "k": 2048}, (1, 16, 64)),
+    Benchmark("dense-mxfp8", build_mx, {"n": 2560, "k": 6144}, (1, 16, 64, 256, 1024, 13312), require_blocks),
     Benchmark("dense-router", partial(build_bf16, True), {"n": 288, "k": 4096}, (1, 16, 64)),
 )

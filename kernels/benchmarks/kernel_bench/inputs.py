@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kernel_bench.case import Work
-from pronk_kernels.gemm.fp8 import Matrix
+from pronk_kernels.gemm.fp8 import FP8, Matrix
+from pronk_kernels.gemm.mx import GROUP, pack_exponents
 from pronk_kernels.layout import Layout, Shape, Span, pack
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MOST_CALLS = 32
 PAGE = 128  # as in the engine
+CODE_STD = 96  # a checkpoint's codes fill their range, up to 448
 EVICTING_BYTES = 4 * 60 * 2**20  # several times the largest L2 of a Hopper card
 
 
@@ -20,14 +24,26 @@ def randn(*shape: int, std: float = 1.0) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_(std=std)
 
 
+def fp8_randn(*shape: int, std: float = 1.0) -> Tensor:
+    codes = torch.empty(shape, dtype=FP8, device=DEVICE)
+    for part in codes.view(-1).split(2**27):
+        part.copy_(randn(len(part), std=std).clamp_(-448, 448))
+    return codes
+
+
 def fp8_weight(*shape: int) -> Matrix:
     """An FP8 matrix, or a stack of them, that keeps its input's magnitude. A wrong scale shows in the output."""
     *stack, n, k = shape
-    spread = 96  # a checkpoint's codes fill their range, up to 448
-    codes = torch.empty(shape, dtype=torch.float8_e4m3fn, device=DEVICE)
-    for part in codes.view(-1).split(2**27):
-        part.copy_(randn(len(part), std=spread).clamp_(-448, 448))
-    return Matrix(codes, (torch.rand(*stack, n // 128, k // 128, device=DEVICE) + 0.5) / (spread * k**0.5))
+    codes = fp8_randn(*shape, std=CODE_STD)
+    return Matrix(codes, (torch.rand(*stack, n // 128, k // 128, device=DEVICE) + 0.5) / (CODE_STD * k**0.5))
+
+
+def mx_weight(*shape: int) -> Matrix:
+    """The same in MXFP8. Each group has one of three exponents."""
+    *rows, k = shape
+    middle = 127 - round(math.log2(CODE_STD * k**0.5))
+    exponents = torch.randint(middle - 1, middle + 2, (math.prod(rows), k // GROUP), dtype=torch.uint8, device=DEVICE)
+    return Matrix(fp8_randn(*shape, std=CODE_STD), pack_exponents(exponents).unflatten(0, rows))
 
 
 def require_blocks(**widths: int) -> None:
@@ -64,3 +80,10 @@ def lay_out(spans: Sequence[Span], table: Tensor | None = None) -> tuple[Layout,
     shape = Shape.of(spans)
     packed = torch.from_numpy(pack(spans, table.cpu().numpy(), PAGE, shape)).to(DEVICE)
     return Layout.view(packed, shape, table, PAGE, longest, known=tuple(spans)), 1 + table[1:].numel()
+
+
+def as_in_a_graph(layout: Layout, max_length: int) -> Layout:
+    """The same batch as the engine's graphs see it: the host knows only the model's limit, which sizes the table."""
+    max_length = max(max_length, layout.max_length)
+    table = F.pad(layout.page_table, (0, -(-max_length // PAGE) - layout.page_table.shape[1]))
+    return replace(layout, page_table=table, max_length=max_length, known=())

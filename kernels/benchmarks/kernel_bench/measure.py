@@ -59,12 +59,16 @@ def judge(microseconds: float, error: float, tolerance: float) -> Outcome:
         return Outcome("ok", None, microseconds, error)
     if error < torch.inf:
         return Outcome("wrong", f"error {error:.2g}, over {tolerance}", microseconds, error)
-    return Outcome("wrong", "the output has NaN, infinity or the wrong shape", microseconds)
+    return Outcome("wrong", "the output has NaN, infinity, an impossible choice or the wrong shape", microseconds)
+
+
+def correct_times(outcomes: Mapping[str, Outcome]) -> dict[str, float]:
+    return {name: each.microseconds for name, each in outcomes.items() if each.status == "ok" and each.microseconds}
 
 
 def ratio(outcomes: Mapping[str, Outcome]) -> float | None:
     """Our time over the best peer's. Only correct outputs count."""
-    times = {name: each.microseconds for name, each in outcomes.items() if each.status == "ok" and each.microseconds}
+    times = correct_times(outcomes)
     ours = times.pop(OURS, None)
     return ours / min(times.values()) if ours and times else None
 

@@ -1,8 +1,11 @@
-"""The FP8 expert layer, from bf16 to bf16: given routes, plain SiLU, no shared expert."""
+"""The expert layer, from bf16 to bf16, with given routes.
+
+Block FP8 layers have plain SiLU and no shared expert, as their peers do. The MXFP8 layer is MiniMax-M3's, whole.
+"""
 
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +13,27 @@ from torch import Tensor
 
 from kernel_bench import peers, tilings
 from kernel_bench.case import Benchmark, Case, Work
-from kernel_bench.inputs import DEVICE, count_calls, fp8_weight, randn, require_blocks, rotate
+from kernel_bench.inputs import DEVICE, count_calls, fp8_weight, mx_weight, randn, require_blocks, rotate
+from pronk_kernels.activation import Swiglu
 from pronk_kernels.gemm.fp8 import Matrix, dequantize
+from pronk_kernels.gemm.mx import GROUP
 from pronk_kernels.moe.experts import experts as our_experts
 from pronk_kernels.moe.routing import Routes
 
 VLLM_MOE = "vllm.model_executor.layers.fused_moe"
+VLLM_EXPERTS = {"vllm-triton": "TritonExperts", "vllm-deepgemm": "DeepGemmExperts"}
+
+
+class Layer(NamedTuple):
+    mx: bool = False  # otherwise block FP8
+    form: Swiglu = Swiglu()
+    shared: bool = False  # one more expert, numbered last, which every token takes
+    std: float = 1.0  # of the activations
+
+
+PLAIN = Layer()
+# Its activations are large enough for the limit to act.
+MINIMAX_LAYER = Layer(mx=True, form=Swiglu(7, 1.702, 1), shared=True, std=3.0)
 
 
 def uniform(tokens: int, experts: int, top_k: int) -> Tensor:
@@ -35,14 +53,16 @@ def balanced(rows: int, experts: int, top_k: int) -> Tensor:
     return (torch.randperm(rows * experts, device=DEVICE) % experts)[:, None]
 
 
-def reference(rows: Tensor, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Tensor:
-    """No activation is quantised here, so any FP8 layer is 0.04 to 0.05 away."""
+def reference(form: Swiglu, rows: Tensor, x: Tensor, routes: Routes, gate_up: Matrix, down: Matrix) -> Tensor:
+    """No activation is quantised here, so any block FP8 layer is 0.04 to 0.05 away."""
+    limit = torch.inf if form.limit is None else form.limit
     x, chosen, weights = x[rows].float(), routes.experts[rows], routes.weights[rows]
     out = torch.zeros_like(x)
     for expert in chosen.unique().tolist():
         first, second = (dequantize(Matrix(values[expert], scales[expert])) for values, scales in (gate_up, down))
-        gate, up = F.linear(x, first).chunk(2, 1)
-        out += F.linear(F.silu(gate) * up, second) * (weights * (chosen == expert)).sum(1, keepdim=True)
+        gate, up = F.linear(x, first).clamp(max=limit).chunk(2, 1)
+        inner = F.silu(form.alpha * gate) / form.alpha * (up.clamp(min=-limit) + form.shift)
+        out += F.linear(inner, second) * (weights * (chosen == expert)).sum(1, keepdim=True)
     return out
 
 
@@ -89,9 +109,10 @@ def _start_workspace() -> None:
 
 
 @lru_cache(maxsize=1)
-def _weights(hidden: int, width: int, experts: int) -> tuple[Matrix, Matrix]:
+def _weights(mx: bool, hidden: int, width: int, experts: int) -> tuple[Matrix, Matrix]:
     torch.manual_seed(0)
-    return fp8_weight(experts, 2 * width, hidden), fp8_weight(experts, hidden, width)
+    make = mx_weight if mx else fp8_weight
+    return make(experts, 2 * width, hidden), make(experts, hidden, width)
 
 
 def build(
@@ -102,34 +123,40 @@ def build(
     width: int,
     experts: int,
     top_k: int = 1,
+    layer: Layer = PLAIN,
 ) -> Case:
     """Inputs are (x, routes, gate_up, down). Each call of a graph has routes of its own."""
 
     def draw() -> Routes:
         chosen = choose(size, experts, top_k).int().contiguous()
-        return Routes(chosen, torch.randn(chosen.shape, device=DEVICE).mul_(0.5).softmax(1))
+        weights = torch.randn(chosen.shape, device=DEVICE).mul_(0.5).softmax(1)
+        if layer.shared:
+            return Routes(F.pad(chosen, (0, 1), value=experts), F.pad(weights, (0, 1), value=1))
+        return Routes(chosen, weights)
 
     def weight_bytes(routes: list[Routes]) -> float:
-        return sum(len(each.experts.unique()) for each in routes) / len(routes) * 3 * hidden * width
+        codes = sum(len(each.experts.unique()) for each in routes) / len(routes) * 3 * hidden * width
+        return codes + codes / GROUP if layer.mx else codes
 
     def work(routes: list[Routes]) -> Work:
-        return Work(6 * len(x) * top_k * hidden * width, weight_bytes(routes) + 2 * x.nbytes, "fp8")
+        flops = 6 * routes[0].experts.numel() * hidden * width
+        return Work(flops, weight_bytes(routes) + 2 * x.nbytes, "bf16" if layer.mx else "fp8")
 
-    ours = partial(our_experts, limit=None)
-    weights = _weights(hidden, width, experts)
+    ours = partial(our_experts, form=layer.form)
+    weights = _weights(layer.mx, hidden, width, experts + layer.shared)
     torch.manual_seed(1)
     routes = [draw()]
-    x = randn(len(routes[0].experts), hidden)
+    x = randn(len(routes[0].experts), hidden, std=layer.std)
     routes += [draw() for _ in range(count_calls(work(routes), most_calls) - 1)]
     gate_ups, downs = (rotate(weight, len(routes), weight_bytes(routes)) for weight in weights)
     return Case(
         inputs=[(x, *rest) for rest in zip(routes, gate_ups, downs, strict=True)],
         ours=ours,
-        peers={"vllm-triton": VllmLayer("TritonExperts"), "vllm-deepgemm": VllmLayer("DeepGemmExperts")},
-        reference=reference,
-        tolerance=0.06,
+        peers={} if layer.mx else {name: VllmLayer(kind) for name, kind in VLLM_EXPERTS.items()},
+        reference=partial(reference, layer.form),
+        tolerance=0.008 if layer.mx else 0.06,  # each rounding to bf16 costs 0.0017
         work=work(routes),
-        tilings=tilings.of_experts(ours, routes[0].experts.numel(), experts),
+        tilings=tilings.of_experts(ours, routes[0].experts.numel(), experts + layer.shared, layer.mx),
     )
 
 
@@ -142,7 +169,9 @@ def validate(hidden: int, width: int, experts: int, top_k: int = 1) -> None:
 GLM = {"hidden": 4096, "width": 512, "experts": 288, "top_k": 8}
 FLASH = {"hidden": 4096, "width": 2048, "experts": 32}
 PRO = {"hidden": 7168, "width": 3072, "experts": 48}
+MINIMAX = {"hidden": 6144, "width": 768, "experts": 128, "top_k": 4}
 TOKENS = (1, 16, 64, 256, 2048, 13312)
+MINIMAX_TOKENS = (1, 16, 32, 64, 256, 1024, 13312)
 ROWS_AN_EXPERT = (1, 4, 32, 256, 1536)
 BENCHMARKS = (
     Benchmark("moe-glm-tp4", partial(build, uniform), GLM, TOKENS, validate),
@@ -150,4 +179,5 @@ BENCHMARKS = (
     Benchmark("moe-glm-tp8", partial(build, uniform), GLM | {"width": 256}, TOKENS, validate),
     Benchmark("moe-deepseek-flash", partial(build, balanced), FLASH, ROWS_AN_EXPERT, validate),
     Benchmark("moe-deepseek-pro", partial(build, balanced), PRO, ROWS_AN_EXPERT, validate),
+    Benchmark("moe-minimax-mxfp8", partial(build, uniform, layer=MINIMAX_LAYER), MINIMAX, MINIMAX_TOKENS, validate),
 )

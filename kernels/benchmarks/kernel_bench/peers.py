@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,9 +14,11 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import MagicMock
 
+import torch
 import triton
 
 from kernel_bench.archive import PYTHON, archive_path, unpack
+from pronk_kernels.op import multiprocessors
 
 _versions: dict[str, str] = {}
 
@@ -71,21 +74,71 @@ def deep_gemm() -> ModuleType:
 @_once
 def load_apart(build: str, module: str) -> ModuleType:
     """A module of one build (vllm, sgl or tokenspeed), which leaves its name free for the other builds."""
-    folder = _tree("attention") / build
-    with _apart(folder, module.partition(".")[0], _vllm_stand_ins() if build == "vllm" else {}):
-        loaded = importlib.import_module(module)
+    return _import_apart(_tree("attention") / build, module)
+
+
+@_once
+def vllm_minimax(module: str) -> ModuleType:
+    """One of vLLM's modules of Triton kernels for MiniMax-M3."""
+    return _import_apart(_tree("blocks") / "vllm", f"vllm.models.minimax_m3.{module}")
+
+
+@_once
+def flashinfer_mla() -> ModuleType:
+    folder = _add_flashinfer("attention")
+    os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", str(folder.parent))
+    loaded = importlib.import_module("flashinfer.mla")
     _note_versions(folder)
     return loaded
 
 
 @_once
-def flashinfer_mla() -> ModuleType:
-    folder = _tree("attention") / "flashinfer"
+def flashinfer_msa() -> ModuleType:
+    """FlashInfer's dispatch for Hopper, which its public MSA calls reach once they have checked their arguments.
+
+    Where it would compile a kernel, it loads the one that was built for the archive.
+    """
+    folder = _add_flashinfer("blocks")
+    tvm_ffi = importlib.import_module("tvm_ffi")
+
+    def load_kernel(name: str) -> Any:
+        if not (library := folder / "kernels" / f"{name}.so").exists():
+            raise MissingPeerError(f"the archive was built without the kernel for this shape, {name}")
+        return tvm_ffi.load_module(str(library))
+
+    def load_cute_kernel(family: str, variant: str, *_: Any) -> Any:
+        name = re.sub(r"\W", "_", f"{family}_{variant}")
+        return getattr(load_kernel(name), name)
+
+    stand_ins: dict[str, Any] = {
+        "jit.core": MagicMock(),
+        "jit.env": MagicMock(),
+        "jit.cute_dsl_core": SimpleNamespace(build_and_load_cute_dsl_kernel=load_cute_kernel),
+        "utils": SimpleNamespace(
+            get_compute_capability=torch.cuda.get_device_capability, get_device_sm_count=multiprocessors
+        ),
+    }
+    sys.modules.update({f"flashinfer_msa.{name}": module for name, module in stand_ins.items()})
+    dsl = ("", ".cute", ".cute.nvgpu", ".cute.runtime", ".utils", ".utils.hopper_helpers")
+    with _apart(folder, "cutlass", {f"cutlass{name}": MagicMock() for name in dsl}):
+        for source in folder.glob("flashinfer_msa/msa_ops/cute_dsl/*.py"):
+            importlib.import_module(f"flashinfer_msa.msa_ops.cute_dsl.{source.stem}")
+    vars(importlib.import_module("flashinfer_msa.msa_ops.cake_hopper_sm90"))["load_hopper_msa_module"] = load_kernel
+    _note_versions(folder)
+    return importlib.import_module("flashinfer_msa.msa_ops._sm90_dispatch")
+
+
+def _add_flashinfer(family: str) -> Path:
+    folder = _tree(family) / "flashinfer"
     if not folder.exists():
         raise MissingPeerError("run kernels/benchmarks/prepare_peers.py on a machine with nvcc")
     sys.path.insert(0, str(folder))
-    os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", str(folder.parent))
-    loaded = importlib.import_module("flashinfer.mla")
+    return folder
+
+
+def _import_apart(folder: Path, module: str) -> ModuleType:
+    with _apart(folder, module.partition(".")[0], _vllm_stand_ins() if folder.name == "vllm" else {}):
+        loaded = importlib.import_module(module)
     _note_versions(folder)
     return loaded
 
@@ -127,6 +180,8 @@ def _vllm_stand_ins() -> dict[str, Any]:
         is_cpu=lambda: False,
         is_arch_support_pdl=lambda: True,
         has_device_capability=lambda capability: capability <= 90,
+        is_device_capability=lambda capability: capability in (90, (9, 0)),
+        is_device_capability_family=lambda capability: capability == 90,
     )
     # The gated norm shares its file with a Triton KDA, which is not called.
     unused = ("chunk_delta_h", "cumsum", "fused_recurrent", "index", "l2norm", "op", "solve_tril", "utils")

@@ -8,25 +8,38 @@ from unittest.mock import patch
 from torch import Tensor
 
 from kernel_bench.case import Contender
-from pronk_kernels.gemm.tiling import LADDER, NARROW, SKINNY, SPLIT, UNSORTED, WIDE, ExpertTiling, Tiling
+from pronk_kernels.gemm.tiling import (
+    LADDER,
+    MX_LADDER,
+    MX_NARROW,
+    MX_UNSORTED,
+    MX_WIDE,
+    NARROW,
+    SKINNY,
+    SPLIT,
+    UNSORTED,
+    WIDE,
+    ExpertTiling,
+    Tiling,
+)
 
 
-def of_dense(ours: Contender, rows: int) -> dict[str, Contender]:
+def of_dense(ours: Contender, rows: int, mx: bool = False) -> dict[str, Contender]:
     def force(tiling: Tiling) -> Contender:
-        return partial(_forced, ours, "gemm.dense.tile_dense", lambda rows, n, k_bytes, sms: tiling.fit(k_bytes))
+        return partial(_forced, ours, "gemm.dense.tile_dense", lambda *sizes: tiling.fit(sizes[2]))
 
+    ladder = MX_LADDER if mx else (*SKINNY, *LADDER)
     # A tiling far too small for the rows would only waste time.
-    return {
-        _name(tiling): force(tiling) for tiling in (*SKINNY, *LADDER) if rows <= 8 * tiling.rows or tiling.rows > 64
-    }
+    return {_name(tiling): force(tiling) for tiling in ladder if rows <= 8 * tiling.rows or tiling.rows > 64}
 
 
-def of_experts(ours: Contender, pairs: int, experts: int) -> dict[str, Contender]:
+def of_experts(ours: Contender, pairs: int, experts: int, mx: bool = False) -> dict[str, Contender]:
     def force(tiling: ExpertTiling) -> Contender:
         return partial(_forced, ours, "moe.experts.tile_experts", lambda *sizes: tiling.fit(sizes[3]))
 
-    tilings = {"unsorted": UNSORTED, "split": SPLIT} if pairs <= experts else {}
-    tilings |= {_name(tiling): ExpertTiling(tiling, tiling) for tiling in (*NARROW, WIDE)}
+    unsorted = {"unsorted": MX_UNSORTED} if mx else {"unsorted": UNSORTED, "split": SPLIT}
+    tilings = unsorted if pairs <= experts else {}
+    tilings |= {_name(each): ExpertTiling(each, each) for each in ((MX_NARROW, MX_WIDE) if mx else (*NARROW, WIDE))}
     return {name: force(tiling) for name, tiling in tilings.items()}
 
 

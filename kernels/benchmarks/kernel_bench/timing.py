@@ -56,9 +56,9 @@ class Graph:
                 self.graph.capture_end()
 
     def fresh_outputs(self) -> list[Tensor]:
-        """The outputs of one more replay. What it does not write is NaN."""
+        """The outputs of one more replay. What it does not write is NaN, or the lowest integer."""
         for output in self.outputs:
-            output.fill_(torch.nan)
+            output.fill_(torch.nan if output.is_floating_point() else torch.iinfo(output.dtype).min)
         self.graph.replay()
         return self.outputs
 
