@@ -5,12 +5,16 @@ import json
 import re
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests import releases
 
 GLM_FP8 = r"(gate|up|down|q_a|q_b)_proj|kv_a_proj|layers\.3\.self_attn\.o_proj"
+MINIMAX_FP8 = r"^language_model\..*(_proj|\.w[123])\.weight"
+MINIMAX_FLOAT32 = r"block_sparse_moe\.(gate\.weight|e_score_correction_bias)"
 
 
 def tiny_glm(hidden=128, heads=4, linear_heads=4, linear_dim=16, width=64, dim=32, pool=4, layers=5, **sizes):
@@ -41,6 +45,39 @@ def tiny_glm(hidden=128, heads=4, linear_heads=4, linear_dim=16, width=64, dim=3
     return releases.glm(fp8=False, **defaults | sizes)
 
 
+def tiny_minimax(hidden=128, heads=8, kv_heads=4, dim=32, width=64, block=8, top=4, layers=3, sparse=None, **sizes):
+    """Selection drops blocks from position `block` x `top` on. The low SwiGLU limit makes the clamp act."""
+    selection = {
+        "sparse_num_index_heads": kv_heads,
+        "sparse_index_dim": dim,
+        "sparse_block_size": block,
+        "sparse_topk_blocks": top,
+    }
+    defaults = {
+        "vocab_size": 511,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "max_position_embeddings": 512,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": dim,
+        "rotary_dim": dim // 2,
+        "dense_intermediate_size": 256,
+        "intermediate_size": width,
+        "shared_intermediate_size": width,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.0,
+    }
+    return releases.minimax(fp8=False, sparse=selection | (sparse or {}), **defaults | sizes)
+
+
+def _is_minimax(raw):
+    return raw["model_type"] == "minimax_m3_vl"
+
+
 def _auto_class(raw):
     return AutoModelForImageTextToText if "text_config" in raw else AutoModelForCausalLM
 
@@ -57,27 +94,61 @@ def write_checkpoint(folder, raw, device="cpu"):
             tensor += 0.1 * torch.randn_like(tensor)
     model.bfloat16().save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(raw))
+    if _is_minimax(raw):
+        _as_minimax_stores_it(folder)
     return folder
 
 
-def write_fp8_twin(plain, folder):
-    """Quantises a GLM checkpoint into two shards, and rewrites `plain` with the values that those stand for."""
+def _as_minimax_stores_it(folder):
+    """transformers 5.17 misnames dense MLPs when it saves them. Routers get values that bf16 cannot hold."""
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if re.search(MINIMAX_FLOAT32, name):
+            tensor = tensor.float() * (1 + 0.01 * torch.randn(tensor.shape))
+        tensors[re.sub(r"block_sparse_moe\.(?=(gate_proj|up_proj|down_proj|fc1|fc2)\.)", "mlp.", name)] = tensor
+    _rewrite(folder, tensors)
+
+
+def _rewrite(folder, tensors):
+    """Not in place, since the tensors may be mapped from the file."""
+    save_file(tensors, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+def _block_fp8(tensor):
+    """Codes, scales as stored, and each code's scale. Powers of two, so that the twin is exact in bf16."""
+    least = (tensor.abs().max().float() / 448).log2().ceil()
+    # They differ, so that a wrong one shows.
+    scales = (least + torch.randint(3, [-(-size // 128) for size in tensor.shape], device=tensor.device)).exp2()
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: tensor.shape[0], : tensor.shape[1]]
+    return (tensor / spread).to(torch.float8_e4m3fn), scales, spread
+
+
+def _mxfp8(tensor):
+    """The same, with an exponent byte for each row and 32 columns."""
+    least = (tensor.unflatten(1, (-1, 32)).abs().amax(2).float() / 448).log2().ceil()
+    powers = least + torch.randint_like(least, 3)
+    spread = powers.exp2().repeat_interleave(32, 1)
+    return (tensor / spread).to(torch.float8_e4m3fn), (powers + 127).to(torch.uint8), spread
+
+
+def write_fp8_twin(plain, folder, device="cpu"):
+    """Quantises a checkpoint as its release is, in two shards. Rewrites `plain` with the same values."""
+    raw = json.loads((plain / "config.json").read_text())
+    names, quantise = (MINIMAX_FP8, _mxfp8) if _is_minimax(raw) else (GLM_FP8, _block_fp8)
     tensors, stored = load_file(plain / "model.safetensors"), {}
     for name, tensor in tensors.items():
-        stored[name] = tensor.clone()
-        if re.search(GLM_FP8, name) and "visual" not in name:
-            # Powers of two, so that the twin is exact in bf16. They differ, so that a wrong one shows.
-            least = (tensor.abs().max().float() / 448).log2().ceil()
-            scales = (least + torch.randint(3, [-(-size // 128) for size in tensor.shape])).exp2()
-            spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: tensor.shape[0], : tensor.shape[1]]
-            stored[name], stored[f"{name}_scale_inv"] = (tensor / spread).to(torch.float8_e4m3fn), scales
-            tensors[name] = (stored[name].float() * spread).bfloat16()
-    save_file(tensors, plain / "twin", {"format": "pt"})
-    (plain / "twin").replace(plain / "model.safetensors")
+        if re.search(names, name) and "visual" not in name:
+            codes, scales, spread = quantise(tensor.to(device))
+            stored[name], stored[f"{name}_scale_inv"] = codes.cpu(), scales.cpu()
+            tensors[name] = (codes.float() * spread).bfloat16().cpu()
+        else:
+            stored[name] = tensor.clone()
+    _rewrite(plain, tensors)
 
-    raw = json.loads((plain / "config.json").read_text())
-    raw["quantization_config"] = releases.glm()["quantization_config"]
-    stored[f"model.language_model.layers.{raw['text_config']['num_hidden_layers']}.enorm.weight"] = torch.ones(8)
+    raw["quantization_config"] = (releases.minimax() if _is_minimax(raw) else releases.glm())["quantization_config"]
+    if not _is_minimax(raw):
+        stored[f"model.language_model.layers.{raw['text_config']['num_hidden_layers']}.enorm.weight"] = torch.ones(8)
     shards = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(stored)}
     folder.mkdir()
     for shard in set(shards.values()):
@@ -90,6 +161,25 @@ def write_fp8_twin(plain, folder):
 def load_reference(folder, dtype=torch.float32, device="cpu"):
     raw = json.loads((folder / "config.json").read_text())
     return _auto_class(raw).from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device)
+
+
+class Fp8Blocks(TorchFunctionMode):
+    """Makes transformers' MiniMax round what an FP8 cache does: an indexer's operands, then its layer's K and V."""
+
+    def __init__(self):
+        super().__init__()
+        self.indexed, self.layers = False, 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def rounded(tensors):
+            return [tensor.to(torch.float8_e4m3fn).to(tensor.dtype) for tensor in tensors]
+
+        if function is torch.matmul and args[0].ndim == 4:
+            args, self.indexed = rounded(args), True
+        elif function is F.scaled_dot_product_attention and self.indexed:
+            args, self.indexed = [args[0], *rounded(args[1:3]), *args[3:]], False
+            self.layers += 1
+        return function(*args, **kwargs or {})
 
 
 @torch.no_grad()

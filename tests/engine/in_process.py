@@ -1,17 +1,65 @@
 """The real scheduler and runner in the test's own process, with two steps in flight as on a GPU."""
 
+import threading
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from unittest.mock import patch
 
+import torch
 from msgspec.structs import replace
 
 from pronk_engine import EngineConfig, SamplingParams
+from pronk_engine.parallel.group import Group
+from pronk_engine.runner import loading
 from pronk_engine.runner.runner import Runner
 from pronk_engine.scheduler import Scheduler
 
 
-def make_runner(model, **options):
-    return Runner(EngineConfig(str(model), **{"device": "cpu"} | options), 0, "", lambda stage, done, total: None)
+def make_runner(model, rank=0, **options):
+    return Runner(EngineConfig(str(model), **{"device": "cpu"} | options), rank, "", lambda stage, done, total: None)
+
+
+class ThreadGroup(Group):
+    """Real collectives among threads, which start much sooner than processes."""
+
+    def __init__(self, rank, board, barrier):
+        super().__init__(rank, len(board))
+        self.token_rank, self.board, self.barrier = rank, board, barrier
+
+    def exchange(self, x):
+        self.board[self.rank] = x.clone()
+        self.barrier.wait()
+        everyone = list(self.board)
+        self.barrier.wait()
+        return everyone
+
+    def all_reduce(self, x):
+        return sum(self.exchange(x))
+
+    def all_gather(self, x):
+        return torch.cat(self.exchange(x), 1)
+
+    def reduce_scatter(self, x):
+        return self.all_reduce(x).chunk(self.size)[self.rank]
+
+    def gather_rows(self, parts):
+        return [torch.cat(self.exchange(part)) for part in parts]
+
+
+class ThreadRanks:
+    """Stands in for one runner, and runs each step on all ranks."""
+
+    def __init__(self, model, ranks, **options):
+        board, barrier = [None] * ranks, threading.Barrier(ranks, timeout=60)
+        with patch.object(loading, "DistributedGroup", lambda rank, *_: ThreadGroup(rank, board, barrier)):
+            self.runners = [make_runner(model, rank, tensor_parallel_size=ranks, **options) for rank in range(ranks)]
+        self.capacity = self.runners[0].capacity
+
+    def launch(self, step):
+        with ThreadPoolExecutor(len(self.runners)) as pool:
+            first, *_ = pool.map(lambda runner: runner.launch(step), self.runners)
+        return first
 
 
 class Reply:
@@ -24,8 +72,8 @@ class Reply:
 
 
 class InProcess:
-    def __init__(self, model, **options):
-        self.runner = make_runner(model, **options)
+    def __init__(self, model, ranks=1, **options):
+        self.runner = make_runner(model, **options) if ranks == 1 else ThreadRanks(model, ranks, **options)
         self.scheduler = Scheduler(replace(self.runner.capacity, steps_in_flight=2))
         self.ids = count()
 

@@ -1,10 +1,11 @@
 """In bf16 and FP8, our error against float32 is at most 1.5 times that of transformers in the same precision.
 
-Rounding flips near-ties among experts and pools, and a flip dwarfs every other error. So all three runs take the
-float32 run's choices, and our own choices are checked apart.
+Rounding flips near-ties among experts, pools and blocks, and a flip dwarfs every other error. So all three runs take
+the float32 run's choices, and our own choices are checked apart.
 """
 
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,18 +14,22 @@ from torch.overrides import TorchFunctionMode
 
 from pronk_engine import SamplingParams
 from pronk_engine.layers import mlp
-from pronk_engine.models import glm
+from pronk_engine.models import glm, minimax
+from pronk_engine.runner.runner import Runner
 from pronk_engine.step import Admission, Chunk, Step
+from pronk_kernels.attention.blocks import select_blocks
 from pronk_kernels.attention.indexer import select_pools
 from pronk_kernels.gemm.fp8 import dequantize, quantize
 from pronk_kernels.moe.routing import route
 from tests import releases
 from tests.engine.checkpoints import (
     GLM_FP8,
+    Fp8Blocks,
     load_reference,
     random_tokens,
     reference_logprobs,
     tiny_glm,
+    tiny_minimax,
     write_checkpoint,
     write_fp8_twin,
 )
@@ -34,6 +39,9 @@ from tests.kernels.cases import real
 DECODED = 200
 WIDE_GLM = releases.glm(
     fp8=False, num_hidden_layers=5, n_routed_experts=32, vocab_size=16384, pad_token_id=0, eos_token_id=[1]
+)
+WIDE_MINIMAX = releases.minimax(
+    fp8=False, num_hidden_layers=2, num_local_experts=8, vocab_size=16384, bos_token_id=0, eos_token_id=1
 )
 
 
@@ -64,15 +72,17 @@ class Forced:
         top_k, budget = getattr(config, "num_experts_per_tok", 0), getattr(config, "index_topk", 0) // 4
         self.experts = [c for c in choices if c.ndim == 2 and c.shape[1] == top_k]
         self.pools = [c[0] for c in choices if c.ndim == 3 and c.shape[2] == budget]
-        self.agreement = []
+        self.blocks = [c[0].transpose(0, 1) for c in choices if c.ndim == 4]
+        self.agreement, self.block_agreement = [], []
 
     def begin(self, start, count):
         self.start, self.count = start, count
-        self.layers = [(c[start : start + count] for c in kind) for kind in (self.experts, self.pools)]
+        self.layers = [(c[start : start + count] for c in kind) for kind in (self.experts, self.pools, self.blocks)]
 
     def route(self, logits, router, live):
         chosen = next(self.layers[0])
-        self.agree(route(logits, router, live).experts, chosen)
+        self.agreement.append(shared(route(logits, router, live).experts, chosen))
+        logits, router = logits.unflatten(1, (router.terms, -1)).sum(1), router._replace(terms=1)
         masked = torch.full_like(logits, -torch.inf).scatter(1, chosen, logits.gather(1, chosen))
         return route(masked, router._replace(bias=None if router.bias is None else router.bias * 0), live)
 
@@ -81,12 +91,23 @@ class Forced:
         chosen = next(self.layers[1]).sort().values + cache.shape[1]
         dropping = (layout.positions[: self.count] + 1) // 4 > budget
         if dropping.any():
-            self.agree(ours[: self.count][dropping], chosen[dropping])
+            self.agreement.append(shared(ours[: self.count][dropping], chosen[dropping]))
             ours[: self.count, :budget][dropping] = chosen[dropping].int()
         return ours
 
-    def agree(self, ours, theirs):
-        self.agreement.append((ours[: len(theirs), :, None] == theirs[:, None]).any(1).float().mean(1))
+    def select_blocks(self, q, keys, layout, block, top):
+        ours = select_blocks(q, keys, layout, block, top)
+        chosen = next(self.layers[2]).sort().values
+        dropping = layout.positions[: self.count] // block >= top
+        if dropping.any():
+            self.block_agreement.append(shared(*(x[: self.count][dropping].flatten(0, 1) for x in (ours, chosen))))
+            ours[: self.count][dropping] = chosen[dropping].int()
+        return ours
+
+
+def shared(ours, theirs):
+    """For each row, the part of their choices that are ours too."""
+    return (ours[: len(theirs), :, None] == theirs[:, None]).any(1).float().mean(1)
 
 
 def round_rows_to_fp8(module, inputs, rows):
@@ -115,6 +136,9 @@ def our_logprobs(runner, tokens, forced):
         pytest.param(tiny_glm(), False, "cpu", 400, id="tiny-glm"),
         real(WIDE_GLM, False, "cuda", 3000),
         real(WIDE_GLM, True, "cuda", 3000),
+        pytest.param(tiny_minimax(block=16, top=8, layers=2), True, "cpu", 400, id="tiny-minimax-mxfp8"),
+        pytest.param(WIDE_MINIMAX, False, "cuda", 4200, id="minimax-bf16", marks=pytest.mark.gpu),
+        pytest.param(WIDE_MINIMAX, True, "cuda", 4200, id="minimax-mxfp8", marks=pytest.mark.gpu),
         real(releases.SMOLLM2, False, "cuda", 1500),
         real(releases.GRANITE, False, "cuda", 1500),
     ],
@@ -122,21 +146,26 @@ def our_logprobs(runner, tokens, forced):
 def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
     folder = plain = write_checkpoint(tmp_path / "plain", raw, device)
     if fp8:
-        folder = write_fp8_twin(plain, tmp_path / "fp8")
+        folder = write_fp8_twin(plain, tmp_path / "fp8", device)
     tokens = random_tokens(length)
     model = load_reference(plain, torch.float32, device)
     with Choices() as choices:
         exact = reference_logprobs(model, tokens)
     model = load_reference(plain, torch.bfloat16, device)
-    quantised = [weight for name, weight in model.named_parameters() if fp8 and re.search(GLM_FP8, name)]
+    blocks = raw["model_type"] == "minimax_m3_vl"
+    fp8_inputs = fp8 and not blocks  # MXFP8 weights take bf16 activations
+    quantised = [weight for name, weight in model.named_parameters() if fp8_inputs and re.search(GLM_FP8, name)]
     latents = [module for name, module in model.named_modules() if name.endswith("kv_a_layernorm")]
     limits = {"max_num_seqs": 1, "max_model_len": length, "num_gpu_blocks_override": 64}
+    monkeypatch.setattr(Runner, "_compile", lambda self, progress: 0)  # of all its buckets, three are used
 
-    for cache in ("auto", "fp8") if latents else ("auto",):
+    for cache in ("auto", "fp8") if latents or blocks else ("auto",):
         for module in latents if cache == "fp8" else ():
             module.register_forward_hook(round_rows_to_fp8)
-        with Choices(choices.made, quantised):
+        rounding = Fp8Blocks() if blocks and cache == "fp8" else None
+        with Choices(choices.made, quantised), rounding or nullcontext():
             theirs = reference_logprobs(model, tokens)
+        assert rounding is None or rounding.layers > 0
         forced = Forced(choices.made, model.config.get_text_config())
         runner = make_runner(
             folder, device=device, dtype="bfloat16", kv_cache_dtype=cache, enforce_eager=True, **limits
@@ -144,6 +173,7 @@ def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(mlp, "route", forced.route)
             patch.setattr(glm, "select_pools", forced.select_pools)
+            patch.setattr(minimax, "select_blocks", forced.select_blocks)
             ours = our_logprobs(runner, tokens, forced)
         del runner
 
@@ -155,4 +185,8 @@ def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
         if forced.experts:
             agreement = torch.cat(forced.agreement).mean().item()
             print(f"{case}: {agreement:.1%} of our own choices are float32's")
+            assert agreement > 0.9
+        if blocks:  # only tokens that drop some count, and a blind choice would agree on about 0.7
+            agreement = torch.cat(forced.block_agreement).mean().item()
+            print(f"{case}: {agreement:.1%} of our own blocks are float32's")
             assert agreement > 0.9

@@ -14,6 +14,8 @@ pytestmark = pytest.mark.gpu
 DUMMIES = {
     "glm": (releases.glm(num_hidden_layers=4), 4, "auto"),
     "glm-tp8-fp8-cache": (releases.glm(num_hidden_layers=4), 8, "fp8"),
+    "minimax": (releases.minimax(num_hidden_layers=3), 4, "auto"),
+    "minimax-tp8-fp8-cache": (releases.minimax(num_hidden_layers=3), 8, "fp8"),
     "granite": (releases.GRANITE | {"num_hidden_layers": 2}, 1, "auto"),
 }
 # Every token takes every expert and pool, so that no rounding error can flip a choice.

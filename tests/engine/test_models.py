@@ -1,17 +1,23 @@
-"""Tiny checkpoints in float32 against transformers. GLM's contexts are long enough that selection drops tokens."""
+"""Tiny checkpoints in float32 against transformers. Contexts are long enough that selection drops tokens."""
 
+import copy
 import functools
 
 import pytest
 import torch
 
 from pronk_engine import Engine, EngineConfig, SamplingParams
+from pronk_engine.runner import loading
+from pronk_engine.runner.device import Device
+from pronk_engine.weights.reader import Weights
 from tests import releases
 from tests.engine.checkpoints import (
+    Fp8Blocks,
     load_reference,
     random_tokens,
     reference_logprobs,
     tiny_glm,
+    tiny_minimax,
     write_checkpoint,
     write_fp8_twin,
 )
@@ -41,11 +47,29 @@ CONFIGS = {
         num_experts_per_tok=3,
     ),
     "glm-fp8": tiny_glm(hidden=192, heads=2, width=256, dim=128, layers=4, n_routed_experts=4),
+    "minimax": tiny_minimax(),
+    # One KV head for two ranks, blocks that straddle pages, and sparse attention before a dense MLP and vice versa.
+    "minimax-odd": tiny_minimax(
+        hidden=72,
+        heads=6,
+        kv_heads=1,
+        dim=24,
+        width=40,
+        block=10,
+        top=3,
+        sparse={"sparse_attention_freq": [1, 0, 1]},
+        partial_rotary_factor=0.25,
+        rotary_dim=6,
+        num_local_experts=5,
+        num_experts_per_tok=3,
+    ),
+    "minimax-mxfp8": tiny_minimax(hidden=160, heads=4, kv_heads=2, dim=48, block=16, top=2, layers=2),
     "llama": releases.SMOLLM2
     | SMALL
     | {"num_attention_heads": 4, "num_key_value_heads": 1, "tie_word_embeddings": False, "rope_scaling": LLAMA3_ROPE},
     "granite": releases.GRANITE | SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 12},
 }
+MINIMAX = [name for name in CONFIGS if name.startswith("minimax")]
 
 
 class Tiny:
@@ -105,6 +129,8 @@ def test_a_prefix_hit_changes_nothing(tiny):
         tiny.check(reply.tokens, reply.logprobs)
 
 
+# MiniMax's ranks are in test_parallel.py, as threads, and in the server's tests, as processes.
+@pytest.mark.parametrize("tiny", [name for name in CONFIGS if name not in MINIMAX], indirect=True)
 def test_two_ranks_match_transformers(tiny):
     prompt, sampling = random_tokens(100), SamplingParams(max_tokens=10, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 
@@ -112,3 +138,51 @@ def test_two_ranks_match_transformers(tiny):
         [reply] = engine.generate([prompt], sampling)
 
     tiny.check(prompt + reply.tokens, [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs])
+
+
+@pytest.mark.parametrize("tiny", MINIMAX, indirect=True)
+def test_minimax_drops_blocks_within_the_shortest_of_these_contexts(tiny):
+    config, unlimited = tiny.reference.config.text_config, copy.deepcopy(tiny.reference)
+    for module in unlimited.modules():
+        if hasattr(module, "topk_blocks"):
+            module.topk_blocks = 1000
+    kept = config.index_block_size * config.index_topk_blocks
+
+    [reply] = InProcess(tiny.folder).generate([random_tokens(50)], 10, prompt_logprobs=0)
+
+    apart = (torch.tensor(reply.logprobs) - reference_logprobs(unlimited, reply.tokens)).abs()
+    assert apart[:kept].max() < 1e-3
+    assert apart[kept:].mean() > 0.02
+
+
+def test_an_fp8_cache_rounds_what_minimax_caches_in_its_sparse_layers(build):
+    tiny = build("minimax")
+    engine = InProcess(tiny.folder, kv_cache_dtype="fp8", max_num_batched_tokens=37)
+
+    [reply] = engine.generate([random_tokens(90)], 10, prompt_logprobs=0)
+
+    with Fp8Blocks():
+        rounded = reference_logprobs(tiny.reference, reply.tokens)
+    ours, exact = torch.tensor(reply.logprobs), reference_logprobs(tiny.reference, reply.tokens)
+    # The median, since a value on the edge between two FP8 codes may round either way.
+    assert (ours - rounded).abs().median() < 1e-3
+    assert (ours - exact).abs().median() > 5e-3
+    assert engine.runner.cache.page_bytes == 16 * 32 * (8 * 4 + 2 * (8 + 1))  # the dense layer's stays in float32
+
+
+def test_mxfp8_weights_kept_in_8_bits_as_on_a_gpu_match_transformers(tmp_path, monkeypatch):
+    raw = tiny_minimax(256, heads=2, kv_heads=1, dim=128, width=128, block=128, top=2, layers=2, num_local_experts=3)
+    plain = write_checkpoint(tmp_path / "plain", raw)
+    folder = write_fp8_twin(plain, tmp_path / "mxfp8")
+    monkeypatch.setattr(Device, "page_size", 128)
+    monkeypatch.setattr(loading, "Weights", lambda *fields: Weights(*fields[:4], True, *fields[5:]))
+    engine = InProcess(folder)
+
+    [reply] = engine.generate([random_tokens(400)], 3, prompt_logprobs=0)
+
+    dense, mlp, sparse, moe = engine.runner.model.sublayers
+    matrices = dense.projection, dense.out, mlp.gate_up, mlp.down, sparse.projection, sparse.out, moe.gate_up, moe.down
+    assert all(matrix.mx and matrix.values.dtype == torch.float8_e4m3fn for matrix in matrices)
+    assert moe.down.scales.stride()[:2] == (256, 1)
+    assert moe.gate_up.scales.stride() == (256, 1, 4 * 256)
+    assert (torch.tensor(reply.logprobs) - reference_logprobs(load_reference(plain), reply.tokens)).abs().max() < 1e-3

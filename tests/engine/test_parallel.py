@@ -10,7 +10,15 @@ from pronk_engine import Engine, EngineConfig, SamplingParams
 from pronk_engine.parallel.group import Group
 from pronk_engine.parallel.share import Share
 from pronk_kernels.layout import Span
-from tests.engine.checkpoints import load_reference, random_tokens, reference_logprobs, tiny_glm, write_checkpoint
+from tests.engine.checkpoints import (
+    load_reference,
+    random_tokens,
+    reference_logprobs,
+    tiny_glm,
+    tiny_minimax,
+    write_checkpoint,
+    write_fp8_twin,
+)
 from tests.engine.in_process import InProcess
 from tests.kernels.cases import DEVICE, make_layout
 
@@ -35,6 +43,27 @@ def test_split_batches_match_transformers(ranks, tmp_path):
     for prompt, reply in zip(prompts, replies, strict=True):
         got = torch.tensor([entry.logprob for entry in (reply.prompt_logprobs or []) + reply.logprobs])
         assert (got - reference_logprobs(reference, prompt + reply.tokens)[-len(got) :]).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(("ranks", "kv_heads", "mxfp8"), [(2, 4, False), (4, 2, True), (8, 4, False)])
+def test_minimax_matches_transformers_with_fewer_or_more_ranks_than_kv_heads(ranks, kv_heads, mxfp8, tmp_path):
+    raw = tiny_minimax(kv_heads=kv_heads, width=128, num_local_experts=4, max_position_embeddings=1024)
+    folder = plain = write_checkpoint(tmp_path / "plain", raw)
+    if mxfp8:
+        folder = write_fp8_twin(plain, tmp_path / "mxfp8")
+    # A full chunk is split, though not evenly. What is left of a prompt, and every decode, is not.
+    engine = InProcess(folder, ranks, max_num_batched_tokens=531, num_gpu_blocks_override=100)
+
+    replies = engine.generate([random_tokens(560), random_tokens(70, seed=1)], 3, prompt_logprobs=0)
+    # Unscored, so the last layer skips all but their last tokens.
+    for prompt in random_tokens(520, seed=2), random_tokens(560) + random_tokens(9):
+        replies += engine.generate([prompt], 3)
+
+    assert replies[-1].cached_tokens == 560
+    reference = load_reference(plain)
+    for reply in replies:
+        want = reference_logprobs(reference, reply.tokens)[-len(reply.logprobs) :]
+        assert (torch.tensor(reply.logprobs) - want).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from pronk_engine.hub import fetch_metadata
+from tests.engine.checkpoints import load_reference, reference_logprobs, tiny_minimax, write_checkpoint, write_fp8_twin
 from tests.server.client import CHAT, COMPLETIONS, HELLO, SMOLLM2, eventually
+from tests.server.markup import vocabulary
 from tests.server.process import GRANITE, pronk_serve
 
 CONVERSATIONS = [
@@ -197,6 +199,23 @@ def test_a_borrowed_tokenizer_serves_chat_until_the_engine_dies(tmp_path, tiny_m
         assert server.process.wait(60) == 1
         assert all_ended(children)
         assert server.log.read_text().splitlines()[-1].startswith("error: The engine failed: ")
+
+
+def test_an_mxfp8_minimax_on_two_ranks_equals_transformers(tmp_path):
+    encoder = vocabulary("minimax", True).encoder
+    raw = tiny_minimax(layers=2, vocab_size=encoder.get_vocab_size(), eos_token_id=0)
+    plain = write_checkpoint(tmp_path / "plain", raw)
+    folder = write_fp8_twin(plain, tmp_path / "mxfp8")
+    PreTrainedTokenizerFast(tokenizer_object=encoder, eos_token="<eos>").save_pretrained(folder)
+    prompt = "The springbok leaps into the air. " * 4
+
+    with pronk_serve(tmp_path, folder, "--tensor-parallel-size", "2") as server:
+        reply = server.wait_until_ready().complete(prompt, echo=True, logprobs=0, max_tokens=1, temperature=0)
+
+    model, tokens = load_reference(plain), encoder.encode(prompt).ids
+    tokens.append(model(torch.tensor([tokens])).logits[0, -1].argmax().item())
+    expected = reference_logprobs(model, tokens).tolist()
+    assert reply.choices[0].logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_second_signal_ends_open_requests_with_an_error(tmp_path, tiny_model):
