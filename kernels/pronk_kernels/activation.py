@@ -73,7 +73,7 @@ def _swiglu(
         up += tl.load(place + WIDTH, mask=live, other=0.0).to(tl.float32)
     if LIMIT is not None:
         gate, up = tl.minimum(gate, LIMIT), tl.clamp(up, -LIMIT, LIMIT)
-    y = gate * tl.sigmoid(gate * ALPHA) * (up + SHIFT if SHIFT else up)
+    y = gate * tl.sigmoid(gate * ALPHA) * (up + SHIFT if SHIFT != 0 else up)
     if scales is None:
         tl.store(out + row[:, None] * WIDTH + column, y * weight[:, None], mask=live)
     else:

@@ -1,10 +1,13 @@
 """What kernel tests share. Each runs on the GPU if there is one, and otherwise in Triton's interpreter."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
-from pronk_kernels.gemm.fp8 import Matrix
+from pronk_kernels.gemm.fp8 import FP8, Matrix
+from pronk_kernels.gemm.mx import pack_exponents
 from pronk_kernels.layout import Layout, Shape, Span, pack
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -49,8 +52,19 @@ def fp8_weight(*shape):
     """An FP8 matrix, or a stack of them, whose scales differ enough that a wrong one shows."""
     *stack, n, k = shape
     scales = (torch.rand(*stack, n // 128, k // 128, device=DEVICE) + 0.25) / (32 * k**0.5)
-    return Matrix(torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).mul_(32).to(torch.float8_e4m3fn), scales)
+    return Matrix(torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).mul_(32).to(FP8), scales)
 
 
-def random_weight(*shape, fp8):
-    return fp8_weight(*shape) if fp8 else Matrix(randn(*shape, std=shape[-1] ** -0.5))
+def mx_weight(*shape):
+    *rows, k = shape
+    least = 120 - k.bit_length() // 2
+    exponents = torch.randint(least, least + 4, (math.prod(rows), k // 32), dtype=torch.uint8, device=DEVICE)
+    codes = torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).mul_(32).to(FP8)
+    return Matrix(codes, pack_exponents(exponents).unflatten(0, rows))
+
+
+def random_weight(*shape, kind):
+    """8 is block FP8, m is MXFP8 and b is bf16."""
+    if kind == "b":
+        return Matrix(randn(*shape, std=shape[-1] ** -0.5))
+    return {"8": fp8_weight, "m": mx_weight}[kind](*shape)

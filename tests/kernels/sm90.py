@@ -24,7 +24,7 @@ from pronk_engine.runner.capacity import wanted_capacity
 from pronk_engine.runner.device import Device
 from pronk_engine.runner.sampler import Sampler
 from pronk_engine.weights.reader import Weights
-from pronk_engine.weights.source import Dummy
+from pronk_kernels.activation import Swiglu
 from pronk_kernels.attention.gathered import sparse_attention
 from pronk_kernels.gemm.fp8 import FP8, Matrix
 from pronk_kernels.layout import Layout
@@ -38,6 +38,8 @@ MODELS = {
     "glm-tp4": (releases.glm(num_hidden_layers=4), 4),
     "glm-tp8": (releases.glm(num_hidden_layers=4), 8),
     "glm-tp4-fp8-cache": (releases.glm(num_hidden_layers=4), 4, True),
+    "minimax-tp4": (releases.minimax(num_hidden_layers=3), 4),
+    "minimax-tp8-fp8-cache": (releases.minimax(num_hidden_layers=3), 8, True),
     "smollm2": (releases.SMOLLM2 | {"num_hidden_layers": 1}, 1),
     "llama-8b": (releases.LLAMA_8B | {"num_hidden_layers": 1}, 1),
     "granite": (releases.GRANITE | {"num_hidden_layers": 1}, 1),
@@ -81,7 +83,7 @@ def run_model(raw, ranks, fp8_cache=False):
     meta, release = torch.device("meta"), Release.parse(raw, {})
     capacity = wanted_capacity(EngineConfig(""), release, Device(torch.device("cuda"), torch.bfloat16, 0))
     cache = Cache(capacity.page_size, torch.bfloat16, meta, fp8_cache)
-    source = Dummy(release.architecture.FP8 if release.fp8 else None)
+    source = release.dummy()
     model = release.architecture(release.config, Weights(source, Group(0, ranks), meta, torch.bfloat16, True), cache)
     cache.allocate(2, 2)
     sampler = Sampler(2, capacity.vocab_size, meta)
@@ -103,7 +105,7 @@ def run_expert_rank():
         )
         for rows in (32, 8192):
             routes = Routes(torch.empty(rows, 1, dtype=torch.int32), torch.empty(rows, 1))
-            experts(torch.empty(rows, 4096, dtype=torch.bfloat16), routes, gate_up, down, 10.0)
+            experts(torch.empty(rows, 4096, dtype=torch.bfloat16), routes, gate_up, down, Swiglu(10.0))
 
 
 def run_sparse_attention():

@@ -2,10 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pronk_kernels.activation import swiglu
-from pronk_kernels.gemm.dense import float32_linear, fp8_linear, plain_linear
-from pronk_kernels.gemm.fp8 import Matrix, dequantize, quantize
-from tests.kernels.cases import error, fp8_weight, randn, real
+from pronk_kernels.activation import Swiglu, swiglu
+from pronk_kernels.gemm.dense import float32_linear, fp8_linear, mx_linear, plain_linear
+from pronk_kernels.gemm.fp8 import FP8, Matrix, dequantize, quantize
+from pronk_kernels.gemm.mx import LARGEST_EXPONENT, pack_exponents
+from tests.kernels.cases import DEVICE, error, fp8_weight, mx_weight, randn, real
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 128), (7, 384), real(13312, 4096), real(333, 1536)])
@@ -20,14 +21,14 @@ def test_quantize(tokens, width):
     assert error(dequantize(got, block_rows=1), x) < 0.04
 
 
-@pytest.mark.parametrize("limit", [None, 1.0])
+@pytest.mark.parametrize("form", [Swiglu(), Swiglu(1.0), Swiglu(1.0, 1.702, 1.0)])
 @pytest.mark.parametrize(
     ("rows", "width", "fp8"), [(5, 200, False), (9, 384, True), real(3001, 1536, False), real(20001, 512, True)]
 )
-def test_swiglu(rows, width, fp8, limit):
+def test_swiglu(rows, width, fp8, form):
     gate_up = randn(rows, 2 * width, std=2)
 
-    got, want = swiglu.kernel(gate_up, limit, fp8), swiglu.reference(gate_up, limit, fp8)
+    got, want = swiglu.kernel(gate_up, form, fp8), swiglu.reference(gate_up, form, fp8)
 
     assert error(dequantize(got, block_rows=1), dequantize(want, block_rows=1)) < 4e-3
 
@@ -48,6 +49,34 @@ def test_fp8_linear(tokens, n, k):
     x, weight = quantize.reference(randn(tokens, k)), fp8_weight(n, k)
 
     assert error(fp8_linear.kernel(*x, weight), fp8_linear.reference(*x, weight)) < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "k"),
+    [
+        (1, 128, 128),
+        (131, 256, 384),
+        *(real(tokens, 2560, 6144) for tokens in (1, 13, 64, 100, 250, 500, 1001, 13312)),
+        real(3, 6144, 2048),
+        real(2000, 1408, 384),
+    ],
+)
+def test_mx_linear(tokens, n, k):
+    x, weight = randn(tokens, k + 64)[:, :k], mx_weight(n, k)
+
+    assert error(mx_linear.kernel(x, weight), F.linear(x.double(), dequantize(weight).double())) < 2.5e-3
+
+
+def test_every_mx_code_is_widened_exactly():
+    codes = torch.arange(256, device=DEVICE).repeat(128, 1).byte()
+    codes = codes.masked_fill(codes % 128 == 127, 0).view(FP8)  # those two are NaN
+    exponents = torch.randint(20, LARGEST_EXPONENT + 1, (128, 8), dtype=torch.uint8, device=DEVICE)
+    exponents[0] = LARGEST_EXPONENT
+    want = codes.float() * exponents.view(torch.float8_e8m0fnu).float().repeat_interleave(32, 1)
+
+    got = mx_linear.kernel(torch.eye(256, device=DEVICE).bfloat16(), Matrix(codes, pack_exponents(exponents)))
+
+    assert torch.equal(got.T.float(), want)
 
 
 def test_a_block_scale_applies_to_its_own_128_by_128_weights():

@@ -1,11 +1,14 @@
 import pytest
 import torch
 
+from pronk_kernels.activation import Swiglu
 from pronk_kernels.gemm.dense import float32_linear
 from pronk_kernels.gemm.fp8 import quantize
 from pronk_kernels.moe.experts import experts
 from pronk_kernels.moe.routing import Router, Routes, route
 from tests.kernels.cases import DEVICE, error, randn, random_weight, real
+
+CLAMPED, SHIFTED = Swiglu(1.0), Swiglu(1.0, 1.702, 1.0)
 
 
 def live(tokens, padding=0):
@@ -26,6 +29,17 @@ def test_route(tokens, n, top_k, glm):
     assert error(got.weights, want.weights) < 1e-5
 
 
+def test_a_logit_may_be_the_sum_of_two_terms():
+    logits = (torch.rand(5, 128, device=DEVICE).argsort() / 128 - 0.5) * 4
+    other, router = randn(5, 128, dtype=torch.float32), Router(4, torch.zeros(128, device=DEVICE), 2.0, True)
+    want = route.reference(logits, router, live(5))
+
+    for run in route.kernel, route.reference:
+        got = run(torch.cat([logits - other, other], 1), router._replace(terms=2), live(5))
+        assert torch.equal(got.experts, want.experts)
+        assert error(got.weights, want.weights) < 1e-5
+
+
 def test_nan_logits_still_give_distinct_experts():
     logits = torch.full((1, 11), torch.nan, device=DEVICE)
 
@@ -36,22 +50,22 @@ def test_nan_logits_still_give_distinct_experts():
 
 
 def layer(n, hidden, width, formats):
-    gate_up = random_weight(n, 2 * width, hidden, fp8=formats[0] == "8")
-    return gate_up, random_weight(n, hidden, width, fp8=formats[1] == "8")
+    gate_up = random_weight(n, 2 * width, hidden, kind=formats[0])
+    return gate_up, random_weight(n, hidden, width, kind=formats[1])
 
 
-def check(x, routes, gate_up, down, limit):
-    got, want = experts.kernel(x, routes, gate_up, down, limit), experts.reference(x, routes, gate_up, down, limit)
+def check(x, routes, gate_up, down, form):
+    got, want = experts.kernel(x, routes, gate_up, down, form), experts.reference(x, routes, gate_up, down, form)
 
     # A rounding difference in the first product moves a few of the FP8 codes after it by a whole step.
-    assert error(got, want) < (5e-3 if down.scales is None else 1.2e-2)
+    assert error(got, want) < (1.2e-2 if down.block_fp8 else 5e-3)
     assert not got[(routes.experts < 0).all(1)].any()
-    assert torch.equal(got, experts.kernel(x, routes, gate_up, down, limit))
+    assert torch.equal(got, experts.kernel(x, routes, gate_up, down, form))
 
 
 @pytest.mark.parametrize("skewed", [False, True])
 @pytest.mark.parametrize(
-    ("tokens", "n", "top_k", "hidden", "width", "formats"),  # 8 is FP8 and b is bf16, for gate and up and for down
+    ("tokens", "n", "top_k", "hidden", "width", "formats"),  # of `random_weight`, for gate and up and for down
     [
         (2, 99, 2, 1024, 128, "88"),  # not sorted, and split
         (2, 99, 2, 80, 40, "bb"),
@@ -60,6 +74,10 @@ def check(x, routes, gate_up, down, limit):
         (37, 6, 2, 80, 40, "bb"),
         (9, 3, 2, 128, 128, "8b"),
         (9, 3, 2, 128, 128, "b8"),
+        (2, 99, 2, 512, 128, "mm"),
+        (37, 6, 2, 256, 128, "mm"),
+        *(real(tokens, 128, 4, 6144, 768, "mm") for tokens in (1, 17, 64, 300, 5001)),
+        real(40, 128, 4, 6144, 384, "mm"),
         *(real(tokens, 288, 8, 4096, 512, "88") for tokens in (2, 17, 64, 300, 1001, 13312)),
         *(real(tokens, 288, 8, 4096, 256, "88") for tokens in (2, 300)),
         *(real(tokens, 32, 8, 1024, 512, "bb") for tokens in (2, 100, 3001)),
@@ -71,7 +89,7 @@ def test_experts(tokens, n, top_k, hidden, width, formats, skewed):
     bias = (torch.arange(n, device=DEVICE) < top_k) * 9.0 * skewed  # all tokens to the same experts, and none to others
     routes = route.reference(randn(tokens, n, dtype=torch.float32), Router(top_k, bias, 2.5, True), live(tokens, 1))
 
-    check(x, routes, *layer(n + 1, hidden, width, formats), 1.0)
+    check(x, routes, *layer(n + 1, hidden, width, formats), SHIFTED if formats == "mm" else CLAMPED)
 
 
 @pytest.mark.parametrize(
@@ -85,11 +103,12 @@ def test_rows_that_are_quantised_already(tokens, n, hidden, monkeypatch):
     codes, scales = quantize.kernel(x)
 
     for run in experts.kernel, experts.reference:
-        assert error(run(codes, routes, *weights, 1.0, scales.contiguous()), run(x, routes, *weights, 1.0)) < 1.2e-2
+        got = run(codes, routes, *weights, CLAMPED, scales.contiguous())
+        assert error(got, run(x, routes, *weights, CLAMPED)) < 1.2e-2
 
 
 @pytest.mark.parametrize("choices", [1, 2])
-@pytest.mark.parametrize(("hidden", "width", "formats"), [(384, 256, "88"), (200, 136, "bb"), (128, 128, "b8")])
+@pytest.mark.parametrize(("hidden", "width", "formats"), [(384, 256, "88"), (200, 136, "bb"), (128, 128, "b8"), (384, 128, "mm")])
 def test_wide_tiles_at_small_sizes(hidden, width, formats, choices, monkeypatch):
     monkeypatch.setattr("pronk_kernels.moe.experts.multiprocessors", lambda device: 1)
     chosen = torch.rand(230, 3, device=DEVICE).topk(choices).indices.int()
@@ -99,7 +118,7 @@ def test_wide_tiles_at_small_sizes(hidden, width, formats, choices, monkeypatch)
         randn(230, hidden),
         Routes(chosen, torch.rand(230, choices, device=DEVICE)),
         *layer(4, hidden, width, formats),
-        None,
+        Swiglu(),
     )
 
 
@@ -111,7 +130,7 @@ def test_wide_tiles_at_small_sizes(hidden, width, formats, choices, monkeypatch)
 def test_all_tokens_on_one_expert_or_on_none(tokens, n, hidden, width, expert):
     routes = Routes(expert * live(tokens)[:, None], torch.rand(tokens, 1, device=DEVICE))
 
-    check(randn(tokens, hidden), routes, *layer(n, hidden, width, "88"), None)
+    check(randn(tokens, hidden), routes, *layer(n, hidden, width, "88"), Swiglu())
 
 
 @pytest.mark.gpu
@@ -125,7 +144,7 @@ def test_a_graph_of_overlapping_launches_equals_separate_calls(tokens):
         y = x
         for _ in range(6):
             routes = route(pause(float32_linear(y, gate)), router, every)
-            y = pause(experts(y, pause(routes), gate_up, down, 1.0))
+            y = pause(experts(y, pause(routes), gate_up, down, CLAMPED))
         return y
 
     layers(lambda value: value)

@@ -1,13 +1,14 @@
 import pytest
 import torch
 
+from pronk_kernels.activation import Swiglu
 from pronk_kernels.gemm.fp8 import Matrix, dequantize, empty_activations
 from pronk_kernels.gemm.pipeline import launch
 from pronk_kernels.gemm.pipeline.launch import Gate, multiply
-from pronk_kernels.gemm.tiling import LADDER, NARROW, SKINNY, WIDE
+from pronk_kernels.gemm.tiling import LADDER, MX_LADDER, MX_NARROW, MX_WIDE, NARROW, SKINNY, WIDE
 from pronk_kernels.moe.grouping import group
 from tests.kernels import products
-from tests.kernels.cases import DEVICE, error, fp8_weight, randn, random_weight
+from tests.kernels.cases import DEVICE, error, fp8_weight, mx_weight, randn, random_weight
 
 UNTOUCHED = 7.0
 
@@ -40,18 +41,27 @@ def test_dense(tiling):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fp8", [True, False])
-@pytest.mark.parametrize(
-    ("tiling", "epilogue"),
-    [(WIDE, "gate"), (WIDE, "in order"), (WIDE, "scatter"), (NARROW[0]._replace(splits=2), "scatter")],
-)
-def test_grouped(tiling, epilogue, fp8):
+@pytest.mark.parametrize("tiling", [*MX_LADDER, MX_WIDE._replace(band=8)])
+def test_dense_mx(tiling):
+    rows = 9 * tiling.rows + 3
+    x = Matrix(randn(rows, 1536))
+
+    assert compare(x, mx_weight(384, 1536), lambda: Matrix(randn(rows, 384).fill_(UNTOUCHED)), tiling) < 3e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", "8mb")
+@pytest.mark.parametrize("epilogue", ["gate", "in order", "scatter", "split"])
+def test_grouped(epilogue, kind):
+    wide, narrow = (MX_WIDE, MX_NARROW) if kind == "m" else (WIDE, NARROW[0])
+    tiling, epilogue = (narrow._replace(splits=2), "scatter") if epilogue == "split" else (wide, epilogue)
+    fp8 = kind == "8"
     counts = torch.tensor([1, 0, 64, 65, 128, 129, 0, 300, 63], device=DEVICE)  # around every edge of a tile
     chosen = torch.cat([counts.new_full([4], -1), torch.repeat_interleave(counts)])
     chosen = chosen[torch.randperm(len(chosen), device=DEVICE)].int().view(-1, 2)
     x, groups, _, tickets = group(Matrix(randn(len(chosen), 512)), chosen, len(counts), tiling, fp8)
     rows = chosen.numel() if epilogue == "scatter" else len(groups.pairs)
-    gate = Gate(1.0, torch.rand(chosen.shape, device=DEVICE)) if epilogue == "gate" else None
+    gate = Gate(Swiglu(1.0, 1.702, 1.0), torch.rand(chosen.shape, device=DEVICE)) if epilogue == "gate" else None
 
     def make_out():
         out = empty_activations(chosen.bfloat16(), rows, 384, fp8) if gate else Matrix(randn(tiling.splits, rows, 768))
@@ -60,7 +70,7 @@ def test_grouped(tiling, epilogue, fp8):
 
     options = {"pairs_per_row": 2, "scatter": epilogue == "scatter", "gate": gate, "early": False}
     options["ticket"] = None if tiling.swapped else tickets[0]
-    distance = compare(x, random_weight(len(counts), 768, 512, fp8=fp8), make_out, tiling, groups, **options)
+    distance = compare(x, random_weight(len(counts), 768, 512, kind=kind), make_out, tiling, groups, **options)
 
     assert distance < (1e-2 if gate and fp8 else 3e-3)
 

@@ -17,8 +17,9 @@ def prepare_heads_reference(
 ) -> None:
     normed = F.rms_norm(x[:, : len(gains)].float(), x.shape[2:], eps=eps) * gains
     rope_reference(normed[..., : rotations.shape[1]], rotations, layout.positions)
-    x[:, : len(gains)], first_key = normed, x.shape[1] - kv.shape[2]
-    for cache, rows in (kv, x[:, first_key:]), (index_keys, x[:, first_key - 1]):
+    heads, first_key = torch.cat([normed, x[:, len(gains) :]], 1), x.shape[1] - kv.shape[2]
+    x[:, :first_key] = heads[:, :first_key]
+    for cache, rows in (kv, heads[:, first_key:]), (index_keys, heads[:, first_key - 1]):
         if cache is not None:
             cache.flatten(0, 1).view(torch.uint8)[layout.rows] = narrowed(rows, cache.dtype).view(torch.uint8)
 

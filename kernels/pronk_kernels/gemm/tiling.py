@@ -52,7 +52,7 @@ SPLIT = UNSORTED._replace(first=UNSORTED.first._replace(splits=2))
 # For MXFP8 weights, whose rows of activations take twice the shared memory. A warpgroup takes 64 columns of each 128.
 MX_WIDE = Tiling(128, 256, 1, 3)
 MX_LADDER = (
-    Tiling(16, 64, 4, 4),
+    Tiling(16, 64, 2, 8),
     Tiling(32, 64, 2, 6),
     Tiling(64, 64, 2, 4),
     Tiling(64, 128, 1, 6),

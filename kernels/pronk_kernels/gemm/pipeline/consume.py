@@ -1,4 +1,4 @@
-"""The warpgroups that multiply.
+"""The warpgroups that multiply operands of one type.
 
 Tensor cores keep only about 14 bits when they sum FP8 products, and scales change every 128 along K. So each such step
 is multiplied into a `part` of its own, which is then scaled and added to the float32 total.
@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from pronk_kernels.gemm.pipeline.store import store, swiglu
+from pronk_kernels.gemm.pipeline.store import new_staging, store, swiglu
 from pronk_kernels.gemm.pipeline.work import Job, Ring, advance, extent, live_rows, locate, next_item
 from pronk_kernels.gluon import arrive, jit, now
 
@@ -20,11 +20,8 @@ def consume(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
     """One warpgroup, which takes the `ME`th share of each tile's rows."""
     SHAPE: gl.constexpr = (P.width, P.share) if P.swap else (P.share, P.width)
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SHAPE[1], 2 * P.vector])
-    OUT: gl.constexpr = job.out.dtype.element_ty if P.scatter else job.out.dtype
     FIRST_ROW: gl.constexpr = ME * P.share
-    staging = gl.allocate_shared_memory(
-        OUT, [P.share, P.width], gl.NVMMASharedLayout.get_default_for([P.share, P.width], OUT)
-    )
+    staging = new_staging(job, P.width, P)
     gdc_wait()
     gdc_launch_dependents()
     tiles, columns, steps = extent(job, P)
@@ -41,7 +38,7 @@ def consume(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
                 left, right, stage, phase = _sum(zeros, ring, stage, phase, steps, job.w_scales is not None, ME, P)
             if P.gated:
                 left = swiglu(left, right, job, tile, count, column, FIRST_ROW, P)
-            store(left, staging, job, tile, count, column, split, FIRST_ROW, P)
+            store(left.permute((1, 0)) if P.swap else left, staging, job, tile, count, column, split, FIRST_ROW, P)
             if P.halves == 2 and not P.gated:
                 store(right, staging, job, tile, count, column + P.width, split, FIRST_ROW, P)
         elif ME > 0 and count > 0:  # a half-empty tile

@@ -14,6 +14,7 @@ from pronk_kernels.gemm.fp8 import BLOCK, Matrix
 from pronk_kernels.gemm.pipeline.consume import consume
 from pronk_kernels.gemm.pipeline.load import load_rows, load_weights, publish_rows
 from pronk_kernels.gemm.pipeline.ragged import describe
+from pronk_kernels.gemm.pipeline.widen import consume_mx
 from pronk_kernels.gemm.pipeline.work import DRAWN, Job, Plan, Ring
 from pronk_kernels.gemm.tiling import Tiling
 from pronk_kernels.gluon import jit
@@ -63,16 +64,20 @@ def multiply(
     The launch overlaps the kernel before it, and after `swiglu` the one before that too. If `early`, those must not
     write `weight`, `groups` or `ticket`.
     """
-    (n, k), vector = weight.values.shape[-2:], 16 // x.values.element_size()
+    (n, k), mx = weight.values.shape[-2:], weight.mx
+    vector, x_vector = 16 // weight.values.element_size(), 16 // x.values.element_size()
     if n % (unit := 8 if weight.scales is None else BLOCK) or k % unit:
         raise ValueError(f"the sides of this weight must be multiples of {unit}, not {n} x {k}")
-    if x.values.shape[1] != k or x.values.stride(1) != 1 or x.values.stride(0) % vector:
+    if x.values.shape[1] != k or x.values.stride(1) != 1 or x.values.stride(0) % x_vector:
         raise ValueError(f"x needs 16-byte aligned rows of {k}, not {x.values.shape} with strides {x.values.stride()}")
     share, width, out_rows = min(tiling.rows, 64), min(tiling.columns, 128), out.values.shape[-2]
     scatter, x_by_tma = scatter or tiling.swapped, tiling.columns > width and not pairs_per_row
+    consumers = width // 64 if mx else tiling.rows // share
     plan = _plan(
         rows=tiling.rows,
         share=share,
+        consumers=consumers,
+        mx=mx,
         swap=tiling.swapped,
         halves=tiling.columns // width,
         width=width,
@@ -81,6 +86,7 @@ def multiply(
         splits=tiling.splits,
         band=tiling.band,
         vector=vector,
+        x_vector=x_vector,
         pairs_per_row=pairs_per_row,
         x_by_tma=x_by_tma,
         scatter=scatter,
@@ -96,7 +102,7 @@ def multiply(
         x.scales,
         TensorDescriptor.from_tensor(weight.values.view(-1, k), [width, 8 * vector], layout),
         weight.scales,
-        out.values if scatter else describe(out.values, share, width),
+        out.values if scatter else describe(out.values, share, 64 if mx else width),
         out.scales,
         gate.pair_weights if gate else None,
         *(groups or (None,) * 4),
@@ -105,13 +111,21 @@ def multiply(
         out_rows,
         n // 8,
         k // vector,
-        x.values.stride(0) // vector,
-        *((0, 0) if x.scales is None else x.scales.stride()),
+        x.values.stride(0) // x_vector,
+        *_scale_strides(x, weight),
         plan,
-        # The average over a block's threads: consumers get what the loaders give up. At 64, an SM holds two blocks.
-        maxnreg=64 if tiling.swapped else 112 if tiling.rows == share else 128,
+        # The average over a block's threads: consumers get what the loaders give up. Up to 80, an SM holds two blocks.
+        maxnreg=128 if consumers == 2 else 112 if not tiling.swapped else 80 if mx else 64,
         launch_pdl=True,
     )
+
+
+def _scale_strides(x: Matrix, weight: Matrix) -> tuple[int, ...]:
+    if weight.scales is None or not weight.mx:
+        return (0, 0) if x.scales is None else x.scales.stride()
+    if weight.scales.stride(-2) != 1:
+        raise ValueError(f"MXFP8 exponents must be column-major, not with strides {weight.scales.stride()}")
+    return 1, weight.scales.stride(-1) // 4
 
 
 @jit(*Job._fields[Job._fields.index("tiles") :])
@@ -152,11 +166,14 @@ def _multiply(
 def _specialize(job: Job, P: gl.constexpr) -> None:
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     SLOTS: gl.constexpr = P.stages * P.depth
+    X: gl.constexpr = gl.bfloat16 if P.mx else job.w.dtype
     ring = Ring(
-        gl.allocate_shared_memory(job.w.dtype, [SLOTS, P.rows, 8 * P.vector], job.w.layout),
+        gl.allocate_shared_memory(X, [SLOTS, P.rows, 8 * P.vector], gl.NVMMASharedLayout(128, X.primitive_bitwidth)),
         gl.allocate_shared_memory(gl.float32, [SLOTS, P.rows], FLAT),
         gl.allocate_shared_memory(job.w.dtype, [SLOTS * P.halves, P.width, 8 * P.vector], job.w.layout),
-        gl.allocate_shared_memory(gl.float32, [P.stages, P.depth * P.halves], FLAT),
+        gl.allocate_shared_memory(gl.int32, [SLOTS * P.halves, P.width], FLAT)
+        if P.mx
+        else gl.allocate_shared_memory(gl.float32, [P.stages, P.depth * P.halves], FLAT),
         gl.allocate_shared_memory(gl.int64, [P.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [P.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [P.stages, 1], mbarrier.MBarrierLayout()),
@@ -171,13 +188,13 @@ def _specialize(job: Job, P: gl.constexpr) -> None:
         # Every thread that copies arrives for itself. Each operand's TMA or publisher arrives once.
         mbarrier.init(ring.landed.index(stage), 128)
         mbarrier.init(ring.full.index(stage), 2 + 128 * P.x_by_tma + 32 * (job.w_scales is not None))
-        mbarrier.init(ring.empty.index(stage), P.rows // P.share)
+        mbarrier.init(ring.empty.index(stage), P.consumers)
     fence_async_shared()
     # The first job runs in the block's own four warps. The lists give the others' warps, and their registers.
-    if P.rows == P.share:
+    if P.consumers == 1:
         gl.warp_specialize(
             [
-                (consume, (job, ring, 0, P)),
+                (_consume, (job, ring, 0, P)),
                 (load_rows, (job, ring, P)),
                 (load_weights, (job, ring, P)),
                 (publish_rows, (job, ring, P)),
@@ -188,8 +205,8 @@ def _specialize(job: Job, P: gl.constexpr) -> None:
     else:
         gl.warp_specialize(
             [
-                (consume, (job, ring, 0, P)),
-                (consume, (job, ring, 1, P)),
+                (_consume, (job, ring, 0, P)),
+                (_consume, (job, ring, 1, P)),
                 (load_rows, (job, ring, P)),
                 (load_weights, (job, ring, P)),
                 (publish_rows, (job, ring, P)),
@@ -197,3 +214,11 @@ def _specialize(job: Job, P: gl.constexpr) -> None:
             [4, 4, 1, 1],
             [224, 40, 24, 24],
         )
+
+
+@jit()
+def _consume(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
+    if P.mx:
+        consume_mx(job, ring, ME, P)
+    else:
+        consume(job, ring, ME, P)

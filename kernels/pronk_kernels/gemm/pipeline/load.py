@@ -35,7 +35,9 @@ def load_weights(job: Job, ring: Ring, P: gl.constexpr) -> None:
         if expert >= 0:
             # A tile past N reads zeros or the next expert's rows. Those columns are never stored.
             row = expert * job.n_eights * 8 + column
-            if job.w_scales is not None:
+            if P.mx:
+                words = gl.arange(0, P.width, gl.BlockedLayout([P.width // 32], [32], [1], [0]))
+            elif job.w_scales is not None:
                 box, blocks = gl.arange(0, BOXES, gl.BlockedLayout([1], [32], [1], [0])), job.n_eights // 16
                 block = expert * blocks + gl.minimum((column + box % P.halves * apart) // 128, blocks - 1)
                 scales = job.w_scales + (block * (job.k_vectors // 8) + box // P.halves)
@@ -46,8 +48,14 @@ def load_weights(job: Job, ring: Ring, P: gl.constexpr) -> None:
                 for i in gl.static_range(BOXES):
                     corner = [row + i % P.halves * apart, (step * P.depth + i // P.halves) * 8 * P.vector]
                     tma.async_copy_global_to_shared(job.w, corner, full, ring.w.index(stage * BOXES + i))
+                    if P.mx:  # a half past N takes the first one's
+                        first = row + gl.where(column + apart < job.n_eights * 8, i % P.halves * apart, 0)
+                        first += (step * P.depth + i // P.halves) * job.scale_step_stride * 4
+                        target = ring.w_scales.index(stage * BOXES + i)
+                        async_copy.async_copy_global_to_shared(target, job.w_scales + first + words)
                 if job.w_scales is not None:
-                    async_copy.async_copy_global_to_shared(ring.w_scales.index(stage), scales + step * P.depth)
+                    if not P.mx:
+                        async_copy.async_copy_global_to_shared(ring.w_scales.index(stage), scales + step * P.depth)
                     async_copy.mbarrier_arrive(full, increment_count=False)
                 stage, phase = advance(stage, phase, P)
         if job.ticket is not None:
@@ -63,7 +71,7 @@ def load_rows(job: Job, ring: Ring, P: gl.constexpr) -> None:
     """
     if not P.early:
         gdc_wait()
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, P.vector], [4, 8], [4, 1], [1, 0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, P.x_vector], [4, 8], [4, 1], [1, 0])
     STEP: gl.constexpr = 8 * P.vector
     tiles, columns, steps = extent(job, P)
     stage, phase = 0, 1
@@ -76,7 +84,7 @@ def load_rows(job: Job, ring: Ring, P: gl.constexpr) -> None:
         count = live_rows(job, tile, P)
         if not P.x_by_tma:
             source = _source(job, tile, row, P.pairs_per_row, P)
-            values = job.x + ((source * job.x_stride_vectors).to(gl.int64) * P.vector + column)
+            values = job.x + ((source * job.x_stride_vectors).to(gl.int64) * P.x_vector + column)
         if job.x_scales is not None:
             scale_source = _source(job, tile, scale_row, P.pairs_per_row if P.swap else 0, P)
             scales = job.x_scales + scale_source * job.scale_row_stride
@@ -86,7 +94,7 @@ def load_rows(job: Job, ring: Ring, P: gl.constexpr) -> None:
                 mbarrier.wait(ring.empty.index(stage), phase)
                 barrier = (ring.full if P.x_by_tma else ring.landed).index(stage)
                 if P.x_by_tma:
-                    mbarrier.expect(barrier, P.depth * P.rows * 128)
+                    mbarrier.expect(barrier, P.depth * P.rows * STEP * 16 // P.x_vector)
                 for i in gl.static_range(P.depth):
                     k, slot = step * P.depth + i, stage * P.depth + i
                     if P.x_by_tma:
@@ -94,7 +102,7 @@ def load_rows(job: Job, ring: Ring, P: gl.constexpr) -> None:
                         tma.async_copy_global_to_shared(job.x, corner, barrier, box_of(ring.x.index(slot), job.x))
                     else:
                         live = row < count
-                        if job.x_scales is None:
+                        if job.w_scales is None:
                             live &= column < job.k_vectors * P.vector - k * STEP
                         async_copy.async_copy_global_to_shared(ring.x.index(slot), values + k * STEP, live, ".cg")
                     if job.x_scales is not None:

@@ -10,6 +10,12 @@ from pronk_kernels.gluon import jit
 
 
 @jit()
+def new_staging(job: Job, WIDTH: gl.constexpr, P: gl.constexpr) -> gl.shared_memory_descriptor:
+    OUT: gl.constexpr = job.out.dtype.element_ty if P.scatter else job.out.dtype
+    return gl.allocate_shared_memory(OUT, [P.share, WIDTH], gl.NVMMASharedLayout.get_default_for([P.share, WIDTH], OUT))
+
+
+@jit()
 def swiglu(
     gate: gl.tensor,
     up: gl.tensor,
@@ -21,14 +27,16 @@ def swiglu(
     P: gl.constexpr,
 ) -> gl.tensor:
     """Clamped SwiGLU, times each pair's weight. For an FP8 output, stores the rows' scales and returns their codes."""
-    row = FIRST_ROW + gl.arange(0, P.share, gl.SliceLayout(1, gate.type.layout))
-    weight = gl.load(job.pair_weights + pairs_of(job, tile, row, P), row < count, 0.0)
+    ROWS: gl.constexpr = gl.SliceLayout(1, gate.type.layout)
+    # With weights on the MMA's M side a thread holds 16 rows: too many to look up for itself.
+    row = FIRST_ROW + gl.arange(0, P.share, gl.BlockedLayout([1], [32], [4], [0]) if P.mx else ROWS)
+    weight = gl.convert_layout(gl.load(job.pair_weights + pairs_of(job, tile, row, P), row < count, 0.0), ROWS)
     if P.limit is not None:
         gate, up = gl.minimum(gate, P.limit), tl.clamp(up, -P.limit, P.limit)
     # sigmoid(x) = (tanh(x/2) + 1) / 2 takes one special-function instruction instead of two. Its error is 2^-12.
     half = gate * 0.5
     tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half * P.alpha], gl.float32, True, 1)
-    y = (half * tanh + half) * (up + P.shift if P.shift else up)
+    y = (half * tanh + half) * (up + P.shift if P.shift != 0 else up)
     if job.out_scales is None:
         y *= weight[:, None]
     else:
@@ -51,14 +59,15 @@ def store(
     P: gl.constexpr,
 ) -> None:
     """Accumulators hold two neighbouring columns a thread, so they pass through `staging`, which is swizzled."""
-    values = (values.permute((1, 0)) if P.swap else values).to(staging.dtype)
+    WIDTH: gl.constexpr = staging.shape[1]
+    values = values.to(staging.dtype)
     if P.scatter:
         VECTOR: gl.constexpr = 128 // staging.dtype.primitive_bitwidth
-        LANES: gl.constexpr = min(8, P.width // VECTOR)
+        LANES: gl.constexpr = min(8, WIDTH // VECTOR)
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // LANES, LANES], [4, 1], [1, 0])
         row = FIRST_ROW + gl.arange(0, P.share, gl.SliceLayout(1, LAYOUT))[:, None]
         target = (pairs_of(job, tile, row, P) + split * job.out_rows).to(gl.int64)
-        n, columns = job.n_eights * 8, column + gl.arange(0, P.width, gl.SliceLayout(0, LAYOUT))[None, :]
+        n, columns = job.n_eights * 8, column + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
         staging.store(values)
         gl.store(job.out + (target * n + columns), staging.load(LAYOUT), (row < count) & (columns < n))
     else:

@@ -17,7 +17,9 @@ class Plan(Constants):
     """All that a variant of the kernel is compiled for. Sizes are not part of it, so layers share variants."""
 
     rows: int  # of activations in a tile
-    share: int  # of them for each consumer warpgroup
+    share: int  # of them in each MMA
+    consumers: int  # warpgroups
+    mx: bool  # the weights are MXFP8, and x is bf16
     swap: bool  # weights on the MMA's M side
     halves: int  # MMAs side by side in a tile
     width: int  # rows of weights in each
@@ -25,7 +27,8 @@ class Plan(Constants):
     stages: int
     splits: int
     band: int
-    vector: int  # operand elements in 16 bytes
+    vector: int  # weights in 16 bytes
+    x_vector: int
     pairs_per_row: int  # rows of x are gathered, as pair // this. 0: they lie in the order of the tiles
     x_by_tma: bool  # otherwise threads copy it
     scatter: bool  # rows of the output go to their pairs. Otherwise they lie in the order of the tiles
@@ -57,6 +60,7 @@ class Job(NamedTuple):
     n_eights: gl.tensor
     k_vectors: gl.tensor
     x_stride_vectors: gl.tensor
+    # Of the scales that each row has: x's, or else MXFP8 weights', whose step stride counts fours.
     scale_row_stride: gl.tensor
     scale_step_stride: gl.tensor
 

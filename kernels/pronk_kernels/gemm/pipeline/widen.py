@@ -1,0 +1,92 @@
+"""The warpgroups that multiply by MXFP8 weights.
+
+Hopper's tensor cores cannot scale every 32 elements. So each code is widened to bf16 in registers, with its power of
+two, which is exact. Only an MMA's M side can come from registers, so the weights always take it. Warpgroups share out
+the weights' rows, and none is widened twice.
+"""
+
+from typing import Any
+
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from pronk_kernels.gemm.pipeline.store import new_staging, store, swiglu
+from pronk_kernels.gemm.pipeline.work import Job, Ring, advance, extent, live_rows, locate, next_item
+from pronk_kernels.gluon import arrive, jit
+
+# Two codes, times their gains. Spread to 16 bits with its sign and shifted, a code is its value / 2^120 in bf16.
+WIDEN = gl.constexpr(
+    """{ .reg .b32 a; cvt.u32.u16 a, $1;
+    prmt.b32 a, a, 0, 0x9180; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0; mul.bf16x2 $0, a, $2; }"""
+)
+
+
+@jit()
+def consume_mx(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
+    """One warpgroup, which takes the `ME`th 64 columns of each half of a tile."""
+    staging = new_staging(job, 64, P)
+    gdc_wait()
+    gdc_launch_dependents()
+    tiles, columns, steps = extent(job, P)
+    stage, phase = 0, 0
+    item, turn = gl.program_id(0), 0
+    while item < tiles * columns * P.splits:
+        tile, column, split = locate(item, tiles, columns, P)
+        count = live_rows(job, tile, P)
+        for shares in gl.static_range(1, P.rows // P.share + 1):
+            if (count + P.share - 1) // P.share == shares:
+                totals, stage, phase = _sum(ring, stage, phase, steps, shares, ME, P)
+                for i in gl.static_range(shares if P.gated else shares * P.halves):
+                    total, place = totals[i].permute((1, 0)), column + i // shares * P.width + ME * 64
+                    if P.gated:
+                        up = totals[shares + i].permute((1, 0))
+                        total = swiglu(total, up, job, tile, count, place, i * P.share, P)
+                    store(total, staging, job, tile, count, place, split, i % shares * P.share, P)
+        item, turn = next_item(job, ring, item, turn)
+    if not P.scatter:
+        tma.store_wait(0)
+
+
+@jit()
+def _sum(
+    ring: Ring,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    steps: gl.tensor,
+    SHARES: gl.constexpr,
+    ME: gl.constexpr,
+    P: gl.constexpr,
+) -> Any:
+    """The totals [64 columns, rows] of each half for each share of rows, and the ring's next position."""
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, P.share, 16])
+    totals: gl.tuple = ()
+    for _ in gl.static_range(P.halves * SHARES):
+        totals += (gl.zeros((64, P.share), gl.float32, MMA),)
+    for _ in range(steps):
+        mbarrier.wait(ring.full.index(stage), phase)
+        running = totals
+        for i in gl.static_range(P.depth):
+            slot = stage * P.depth + i
+            started: gl.tuple = ()
+            for half in gl.static_range(P.halves):
+                weights = _weights(ring, slot * P.halves + half, ME, gl.DotOperandLayout(0, MMA, 2))
+                for share in gl.static_range(SHARES):
+                    x = ring.x.index(slot).slice(share * P.share, P.share).permute((1, 0))
+                    started += (warpgroup_mma(weights, x, running[half * SHARES + share], is_async=True),)
+            running = started
+        done = warpgroup_mma_wait(0, running)
+        totals = (done,) if P.halves * SHARES == 1 else done
+        arrive(ring.empty.index(stage))
+        stage, phase = advance(stage, phase, P)
+    return totals, stage, phase
+
+
+@jit()
+def _weights(ring: Ring, box: gl.tensor, ME: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """64 rows of 128 weights."""
+    codes = ring.w.index(box).slice(ME * 64, 64).load(LAYOUT).to(gl.int8, bitcast=True)
+    words = ring.w_scales.index(box).slice(ME * 64, 64).load(gl.SliceLayout(1, LAYOUT))[:, None]
+    group = gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))[None, :] >> 5
+    gains = ((words >> 8 * group & 255) + 120 << 7).to(gl.int16)  # 2^(e - 7) in bf16
+    return gl.inline_asm_elementwise(WIDEN, "=r,h,r", [codes, gains], gl.bfloat16, True, 2)
