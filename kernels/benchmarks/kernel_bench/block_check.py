@@ -49,7 +49,7 @@ def attend(token: int, blocks: Tensor, q: Tensor, kv: Tensor, layout: Layout) ->
     positions = blocks[:, None] * PAGE + torch.arange(PAGE, device=q.device)
     rows = _take(kv, layout.page_table[layout.token_slots[token], blocks])[positions <= layout.positions[token]]
     keys, values = rows.unbind(1)
-    return (q[token].float() @ keys.T * q.shape[2] ** -0.5).softmax(1) @ values
+    return torch.softmax(q[token].float() @ keys.T * q.shape[2] ** -0.5, 1) @ values
 
 
 def attend_selected(tokens: Tensor, q: Tensor, kv: Tensor, scores: Tensor, layout: Layout) -> Tensor:

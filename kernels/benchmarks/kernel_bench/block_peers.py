@@ -65,16 +65,15 @@ class Vllm:
     def select(self, q: Tensor, keys: Tensor) -> Tensor:
         ops = peers.vllm_minimax("common.ops.index_topk")
         table, starts, lengths, cached, _, queries, length, decode = self.batch
-        if not self.tuned and self.tiled:
-            # Its tuner ignores the shape, and would keep what was fastest for an earlier row. Both variants share it.
-            (ops._topk_index_partial_kernel if decode else ops._topk_index_kernel).fn.cache.clear()
+        if self.tiled and not self.tuned:  # the untiled variant has the same indexer
+            _retune((ops._topk_index_partial_kernel if decode else ops._topk_index_kernel).fn)
             self.tuned = True
         if decode:
             blocks = ops.minimax_m3_index_decode(q, keys, table, lengths, length, TOP, 0, 1, 1, queries, queries)
         else:
             scores = ops.minimax_m3_index_score(q, keys, table, starts, lengths, cached, queries, length, 1)
             blocks = ops.minimax_m3_index_topk(scores, starts, cached, queries, TOP, 0, 1)
-        return blocks.transpose(0, 1)
+        return torch.transpose(blocks, 0, 1)
 
     def attend(self, q: Tensor, kv: Tensor, blocks: Tensor) -> Tensor:
         table, starts, lengths, cached, _, queries, _, decode = self.batch
@@ -104,19 +103,34 @@ class FlashInfer:
         with self._preferring("_cute_proxy_decode_preferred"):
             msa.proxy_score_sm90(q, keys[:, None], starts, table, lengths, scores, kv_fp8=keys.dtype == FP8, **sizes)
         out = q.new_empty(len(q), 1, TOP, dtype=torch.int32)
-        return msa.topk_select_sm90(scores, TOP, out, num_valid_pages=visible, force_end_blocks=1)
+        msa.topk_select_sm90(scores, TOP, out, num_valid_pages=visible, force_end_blocks=1)
+        return out
 
     def attend(self, q: Tensor, kv: Tensor, blocks: Tensor) -> Tensor:
         msa, (table, starts, lengths, cached, _, queries, _, decode) = peers.flashinfer_msa(), self.batch
         shared, out = (q, *_by_head(kv).chunk(2, 3), blocks.view(1, len(q), TOP)), torch.empty_like(q)
         if decode:
-            return msa.sparse_decode_sm90(*shared, table, lengths, out, seqlen_q=queries)
-        with self._preferring("_cute_prefill_preferred"):
-            return msa.sparse_prefill_sm90(*shared, starts, table, lengths, out, q_offset=cached)
+            msa.sparse_decode_sm90(*shared, table, lengths, out, seqlen_q=queries)
+        else:
+            with self._preferring("_cute_prefill_preferred"):
+                msa.sparse_prefill_sm90(*shared, starts, table, lengths, out, q_offset=cached)
+        return out
 
     def _preferring(self, rule: str) -> AbstractContextManager[Any]:
         default = getattr(peers.flashinfer_msa(), rule)
         return patch.object(peers.flashinfer_msa(), rule, lambda *tensors: self.cute and default(*tensors))
+
+
+def _retune(tuner: Any) -> None:
+    """vLLM tunes its top-k once, whatever the shape, and would keep what was fastest for an earlier row."""
+
+    def useful(configs: list[Any], arguments: dict[str, Any], **_: Any) -> list[Any]:
+        # Sorting networks take seconds each to compile, and one that is twice as wide as the scores sorts padding.
+        scores = max(64, arguments.get("chunk_blocks") or arguments["stride_s_n"])
+        return [config for config in configs if config.kwargs["BLOCK_SIZE_K"] < 2 * scores]
+
+    tuner.cache.clear()
+    tuner.early_config_prune = useful
 
 
 def _by_head(kv: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Imports the peers from the archives that prepare_peers.py makes."""
 
+import ctypes
 import importlib
 import importlib.metadata
 import logging
@@ -100,10 +101,13 @@ def flashinfer_msa() -> ModuleType:
     """
     folder = _add_flashinfer("blocks")
     tvm_ffi = importlib.import_module("tvm_ffi")
+    # The libraries call the driver without naming it: they were linked where there may be none.
+    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
 
     def load_kernel(name: str) -> Any:
         if not (library := folder / "kernels" / f"{name}.so").exists():
             raise MissingPeerError(f"the archive was built without the kernel for this shape, {name}")
+        ctypes.CDLL(str(library))  # raises for a missing symbol, which would otherwise end the process later
         return tvm_ffi.load_module(str(library))
 
     def load_cute_kernel(family: str, variant: str, *_: Any) -> Any:

@@ -4,6 +4,8 @@ A script: it runs in a process of its own, beside FlashInfer and its compilers. 
 FlashInfer asks for it.
 """
 
+# mypy: disable-error-code="import-not-found"
+
 import os
 import re
 import shutil
@@ -17,6 +19,7 @@ from itertools import product
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import cutlass.cute as cute
 import torch
@@ -27,7 +30,7 @@ from flashinfer.msa_ops.cake_hopper_sm90 import topk_route_available
 from tvm_ffi.libinfo import find_libtvm_ffi
 
 FP8 = torch.float8_e4m3fn
-SMS = 132
+SMS, SHARED_BYTES = 132, 228 * 1024  # of an H100 or H200, and of each SM
 PROGRAMS = r"decode_v5:nc16|prefill_v\d:g16|proxy_decode:\w+:hq1|proxy_prefill:.*:wg4st|topk_select:.*:nvp"
 # The top-k kernel depends on the shape. Where FlashInfer has no CUDA program for one, it turns to the CuTe DSL.
 BLOCKS = (16, 32, 64, 104, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -102,7 +105,9 @@ def build_cute_kernels(folder: Path) -> None:
 
 
 def main(folder: Path) -> None:
-    build_cute_kernels(folder)
+    # The size of shared memory is all that the DSL asks the driver for.
+    with patch("cutlass.base_dsl.runtime.cuda.get_device_attribute", return_value=SHARED_BYTES):
+        build_cute_kernels(folder)
     programs = {name for route, name in ROUTES.items() if re.match(PROGRAMS, route)}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(partial(build_program, folder), programs))
