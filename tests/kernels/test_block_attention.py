@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pronk_kernels.attention.blocks import attend, block_attention, by_block, score, select, select_blocks
+from pronk_kernels.attention.blocks import attend, block_attention, by_block, select, select_blocks
 from pronk_kernels.attention.heads import prepare_heads
 from pronk_kernels.gemm.fp8 import FP8, narrowed
 from pronk_kernels.layout import Span
@@ -13,13 +13,6 @@ CACHES = pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
 MIXED = [Span(1, 765, 5), Span(2, 620, 37), Span(3, 0, 2), Span(4, 1152, 1)]
 DRAFTS = [Span(slot, 2040 + 731 * slot, 4) for slot in range(1, 33)]
 CROWD = [Span(slot, 2500 + 11 * slot, 1) for slot in range(1, 301)]
-
-
-@pytest.fixture(autouse=True)
-def few_programs(monkeypatch):
-    if DEVICE == "cpu":
-        monkeypatch.setattr(score, "multiprocessors", lambda device: 2)
-        monkeypatch.setattr("pronk_kernels.attention.blocks.by_token.multiprocessors", lambda device: 12)
 
 
 def make_cache(layout, pages, *row, dtype):
@@ -51,6 +44,7 @@ def check_selection(spans, heads, dim, top, dtype):
             assert torch.allclose(ours, theirs, rtol=2e-3 if dtype == FP8 else 1e-5)
 
 
+@pytest.mark.gpu
 @CACHES
 @pytest.mark.parametrize(
     ("spans", "heads", "dim", "top"),
@@ -58,25 +52,30 @@ def check_selection(spans, heads, dim, top, dtype):
         (MIXED, 2, 32, 4),
         (RAGGED, 1, 32, 4),
         ([Span(1, 5000, 1)], 1, 32, 2),
-        *(real(spans, 1, 128, 16) for spans in (LONG, DECODES, DRAFTS, CROWD, [Span(1, 1_048_000, 3)])),
-        real([Span(1, 0, 13312)], 1, 128, 16),
-        real(LONG, 4, 128, 16),
+        (LONG, 2, 64, 64),
+        (LONG, 1, 64, 1),
+        *((spans, 1, 128, 16) for spans in (LONG, DECODES, DRAFTS, CROWD, [Span(1, 1_048_000, 3)])),
+        ([Span(1, 0, 13312)], 1, 128, 16),
+        (LONG, 4, 128, 16),
     ],
 )
 def test_select_blocks(spans, heads, dim, top, dtype):
     check_selection(spans, heads, dim, top, dtype)
 
 
+@pytest.mark.gpu
 def test_selection_in_slabs(monkeypatch):
     monkeypatch.setattr(select, "SCRATCH", 16 * 23)
 
     check_selection(MIXED, 1, 32, 4, torch.bfloat16)
 
 
+@pytest.mark.gpu
 def test_selection_among_more_sequences_than_a_program_weighs_at_once():
     check_selection([Span(slot, 400 * (slot % 64 == 2), 1) for slot in range(1, 132)], 1, 32, 2, torch.bfloat16)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("value", [0.0, torch.nan, -torch.inf])
 def test_equal_or_broken_scores_still_give_distinct_blocks(value):
     layout, pages = make_layout([Span(1, 2700, 1)], padding=0)
@@ -97,26 +96,44 @@ def check_attention(spans, heads, kv_heads, dim, top, dtype):
     got = block_attention.kernel(q, *arguments)
 
     assert error(got[:-3], block_attention.reference(q.float(), *arguments)[:-3]) < 4e-3
-    assert torch.equal(got[:-3], block_attention.kernel(q, *arguments)[:-3])
+    assert DEVICE == "cpu" or torch.equal(got[:-3], block_attention.kernel(q, *arguments)[:-3])
 
 
+@pytest.mark.gpu
 @CACHES
 @pytest.mark.parametrize(
     ("spans", "heads", "kv_heads", "dim", "top"),
     [
-        ([Span(1, 765, 5), Span(2, 0, 1), Span(3, 640, 1)], 6, 2, 32, 4),  # not split
+        ([Span(1, 765, 5), Span(2, 0, 1), Span(3, 640, 1)], 6, 2, 32, 4),
+        (DECODES, 40, 2, 64, 1),
         ([Span(1, 700, 1), Span(2, 130, 1)], 16, 1, 64, 4),
-        *(real(spans, 16, 1, 128, 16) for spans in (RAGGED, DECODES, DRAFTS, CROWD, LONG, [Span(1, 131000, 1)])),
-        *(real(spans, *heads, 128, 16) for spans in (DECODES, LONG) for heads in [(8, 1), (64, 4)]),
-        real([Span(1, 0, 13312)], 16, 1, 128, 16),
+        *((spans, 16, 1, 128, 16) for spans in (RAGGED, DECODES, DRAFTS, CROWD, LONG, [Span(1, 131000, 1)])),
+        *((spans, *heads, 128, 16) for spans in (DECODES, LONG) for heads in [(8, 1), (64, 4)]),
+        ([Span(1, 0, 13312)], 16, 1, 128, 16),
     ],
 )
 def test_block_attention(spans, heads, kv_heads, dim, top, dtype):
     check_attention(spans, heads, kv_heads, dim, top, dtype)
 
 
+def attend_items(q, kv, items, scale, partial, weights):
+    """Gluon has no interpreter. With this in its place, the sorting and the merge are tested on a CPU too."""
+    kv_heads, top = kv.shape[2] // 2, partial.shape[1]
+    for (home, before), members in zip(items.homes[: items.counters[0, 0]].tolist(), items.members, strict=False):
+        page, head = divmod(home // 2, kv_heads)
+        for member in members[: items.counters[1 + home, 0] - before].tolist():
+            (token, entry), seen = divmod(member // BLOCK, top), member % BLOCK + 1 if home % 2 else BLOCK
+            keys, values = kv[page, :seen, head::kv_heads].float().unbind(1)
+            scores = q[token].chunk(kv_heads)[head].float() @ keys.T * scale
+            powers = (scores - scores.amax(1, True)).exp2()
+            partial[token, entry].chunk(kv_heads)[head][:] = powers @ values
+            weights[token, entry].chunk(kv_heads)[head][:] = torch.stack([scores.amax(1), powers.sum(1)], 1)
+
+
 @pytest.mark.parametrize(("dtype", "heads", "kv_heads", "slabs"), [(torch.bfloat16, 6, 2, 2), (FP8, 8, 1, 1)])
 def test_attention_sorted_by_block(dtype, heads, kv_heads, slabs, monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(by_block, "attend_items", attend_items)
     monkeypatch.setattr(attend, "SORTED_TOKENS", 1)
     monkeypatch.setattr(by_block, "SCRATCH", 90 // slabs * 4 * heads * 32)
 

@@ -42,6 +42,7 @@ def test_swiglu(rows, width, fp8, form):
         (131, 256, 384),
         *(real(tokens, 4096, 4096) for tokens in (1, 13, 64, 100, 250, 500, 1001, 13312)),
         real(3, 6144, 4096),
+        real(5, 1024, 12288),  # split
         real(257, 4096, 1536),
     ],
 )
@@ -55,8 +56,9 @@ def test_fp8_linear(tokens, n, k):
     ("tokens", "n", "k"),
     [
         (1, 128, 128),
+        (3, 128, 4608),  # split
         (131, 256, 384),
-        *(real(tokens, 2560, 6144) for tokens in (1, 13, 64, 100, 250, 500, 1001, 13312)),
+        *(real(tokens, 2560, 6144) for tokens in (1, 13, 29, 64, 100, 250, 500, 1001, 13312)),
         real(3, 6144, 2048),
         real(2000, 1408, 384),
     ],
@@ -108,6 +110,7 @@ def test_plain_linear(tokens, n, k, skip):
     ("tokens", "n"), [(2, 16), real(33, 288), real(33, 4104), real(64, 38720), real(250, 288), real(300, 288)]
 )
 def test_float32_linear_is_not_rounded_to_bf16(tokens, n):
-    x, weight = randn(tokens, 4096), randn(n, 4096)
+    for k in 4096, 6144:  # with few tokens, the second is split
+        x, weight = randn(tokens, k), randn(n, k)
 
-    assert error(float32_linear.kernel(x, weight), F.linear(x.double(), weight.double())) < 1e-4
+        assert error(float32_linear.kernel(x, weight), F.linear(x.double(), weight.double())) < 1e-4

@@ -76,7 +76,7 @@ def check(x, routes, gate_up, down, form):
         (9, 3, 2, 128, 128, "b8"),
         (2, 99, 2, 512, 128, "mm"),
         (37, 6, 2, 256, 128, "mm"),
-        *(real(tokens, 128, 4, 6144, 768, "mm") for tokens in (1, 17, 64, 300, 5001)),
+        *(real(tokens, 128, 4, 6144, 768, "mm") for tokens in (1, 17, 64, 300, 1001, 5001)),
         real(40, 128, 4, 6144, 384, "mm"),
         *(real(tokens, 288, 8, 4096, 512, "88") for tokens in (2, 17, 64, 300, 1001, 13312)),
         *(real(tokens, 288, 8, 4096, 256, "88") for tokens in (2, 300)),
@@ -108,7 +108,9 @@ def test_rows_that_are_quantised_already(tokens, n, hidden, monkeypatch):
 
 
 @pytest.mark.parametrize("choices", [1, 2])
-@pytest.mark.parametrize(("hidden", "width", "formats"), [(384, 256, "88"), (200, 136, "bb"), (128, 128, "b8"), (384, 128, "mm")])
+@pytest.mark.parametrize(
+    ("hidden", "width", "formats"), [(384, 256, "88"), (200, 136, "bb"), (128, 128, "b8"), (384, 128, "mm")]
+)
 def test_wide_tiles_at_small_sizes(hidden, width, formats, choices, monkeypatch):
     monkeypatch.setattr("pronk_kernels.moe.experts.multiprocessors", lambda device: 1)
     chosen = torch.rand(230, 3, device=DEVICE).topk(choices).indices.int()

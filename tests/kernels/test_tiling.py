@@ -16,6 +16,7 @@ def test_warm_up_meets_every_tiling_that_a_batch_can_get(sms):
     choosers += [lambda tokens: tile_experts(8 * tokens, 32, 512, (2048, 1024), sms)]  # Granite
     choosers += [lambda tokens, w=w: tile_experts(5 * tokens, 129, w, (6144, w), sms, True) for w in (384, 768)]
     choosers += [lambda tokens, n=n: tile_dense(tokens, n, 6144, sms, True) for n in range(128, 8192, 384)]
+    choosers += [lambda tokens, n=n: tile_dense(tokens, n, 12288, sms) for n in range(256, 8192, 384)]
     choosers += [lambda tokens, n=n: tile_dense(tokens, n, 4096, sms) for n in range(128, 8192, 384)]
 
     for choose in choosers:

@@ -10,10 +10,9 @@ from torch import Tensor
 from kernel_bench.case import Contender
 from pronk_kernels.gemm.tiling import (
     LADDER,
+    MX_EXPERTS,
     MX_LADDER,
-    MX_NARROW,
     MX_UNSORTED,
-    MX_WIDE,
     NARROW,
     SKINNY,
     SPLIT,
@@ -39,7 +38,8 @@ def of_experts(ours: Contender, pairs: int, experts: int, mx: bool = False) -> d
 
     unsorted = {"unsorted": MX_UNSORTED} if mx else {"unsorted": UNSORTED, "split": SPLIT}
     tilings = unsorted if pairs <= experts else {}
-    tilings |= {_name(each): ExpertTiling(each, each) for each in ((MX_NARROW, MX_WIDE) if mx else (*NARROW, WIDE))}
+    ladder = [each for _, each in MX_EXPERTS] if mx else [*NARROW, WIDE]
+    tilings |= {_name(each): ExpertTiling(each, each) for each in ladder}
     return {name: force(tiling) for name, tiling in tilings.items()}
 
 

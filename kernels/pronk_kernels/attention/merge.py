@@ -10,7 +10,7 @@ from pronk_kernels.op import follow, jit
 def merge_splits(partial: Tensor, lse: Tensor, out: Tensor, starts: Tensor | None = None) -> None:
     """Writes to `out` the mean of each row's splits, weighted by their softmax mass; zeros if all are empty.
 
-    partial: [rows, splits, heads, dim], contiguous, each split normalised. An empty split's may hold anything.
+    partial: [rows, splits, heads, dim], contiguous, each split normalised. An empty split's is not read.
     lse: [rows, splits, heads], float32, contiguous: log2 of each split's mass, -inf if it is empty.
     out: [tokens, heads, dim], with any token and head strides.
     starts: [rows + 1]. If given, row i goes to token `starts[i]`, and only if its sequence has exactly one token.
@@ -52,9 +52,8 @@ def _merge_splits(
         split = first + tl.arange(0, BLOCK_SPLITS)
         index = (row * splits + split) * HEADS + head
         logs = tl.load(lse + index, split < splits, -float("inf"))
-        # Loaded without waiting to learn which splits are empty.
-        values = tl.load(partial + index[:, None] * DIM + dims, (split < splits)[:, None] & (dims < DIM))
-        values = tl.where((logs != -float("inf"))[:, None], values.to(tl.float32), 0.0)
+        written = (logs != -float("inf"))[:, None] & (dims < DIM)[None, :]
+        values = tl.load(partial + index[:, None] * DIM + dims[None, :], written, 0.0).to(tl.float32)
         new_peak = tl.maximum(peak, tl.max(logs))
         decay, weights = tl.exp2(peak - new_peak), tl.exp2(logs - new_peak)
         mass = mass * decay + tl.sum(weights)

@@ -2,12 +2,14 @@
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from pronk_kernels.gemm.fp8 import Matrix, dequantize, quantize
 from pronk_kernels.gemm.pipeline.launch import multiply
 from pronk_kernels.gemm.tiling import tile_dense
-from pronk_kernels.op import multiprocessors, op
+from pronk_kernels.op import follow, jit, multiprocessors, op
 
 SKINNY_ROWS = 64
 
@@ -82,5 +84,18 @@ def _product(x: Matrix, weight: Matrix, dtype: torch.dtype) -> Tensor:
     rows, (n, k) = len(x.values), weight.values.shape
     out = x.values.new_empty(rows, n, dtype=dtype)
     tiling = tile_dense(rows, n, k * weight.values.element_size(), multiprocessors(out.device), weight.mx)
-    multiply(x, weight, Matrix(out), tiling)
+    parts = out if tiling.splits == 1 else out.new_empty(tiling.splits, rows, n, dtype=torch.float32)
+    multiply(x, weight, Matrix(parts), tiling)
+    if tiling.splits > 1:
+        _add_splits[(triton.cdiv(rows * n, 1024),)](parts, out, rows * n // 8, tiling.splits, launch_pdl=True)
     return out
+
+
+@jit("eights")
+def _add_splits(parts: tl.tensor, out: tl.tensor, eights: tl.tensor, SPLITS: tl.constexpr) -> None:
+    index, size = tl.program_id(0) * 1024 + tl.arange(0, 1024), eights * 8
+    follow()
+    total = tl.zeros((1024,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(parts + split * size + index, index < size)
+    tl.store(out + index, total, index < size)

@@ -1,6 +1,6 @@
 """How a product is cut into tiles. The sweep behind these choices is in docs/kernels.md."""
 
-from math import ceil, gcd
+from math import ceil, gcd, inf
 from typing import NamedTuple
 
 H20_SMS = 78
@@ -55,18 +55,23 @@ MX_LADDER = (
     Tiling(16, 64, 2, 8),
     Tiling(32, 64, 2, 6),
     Tiling(64, 64, 2, 4),
-    Tiling(64, 128, 1, 6),
+    Tiling(64, 128, 2, 3),
     Tiling(128, 128, 1, 4),
     MX_WIDE,
 )
 MX_NARROW = Tiling(16, 64, 2, 4, blocks=2)
+# With the most rows that an expert has on average, for each.
+MX_EXPERTS = (3, MX_NARROW), (24, Tiling(32, 128, 2, 4)), (62, Tiling(64, 256, 1, 4)), (inf, MX_WIDE)
 MX_UNSORTED = ExpertTiling(Tiling(8, 64, 2, 5, blocks=2, splits=2), Tiling(8, 64, 2, 5, blocks=2), sort=False)
 
 
 def tile_dense(rows: int, n: int, k_bytes: int, sms: int, mx: bool = False) -> Tiling:
     """The smallest tile that gives no SM a second one: small products are bound by the time of one tile."""
-    tiling = SKINNY[rows > 8]
-    if mx:
+    tiling = MX_LADDER[rows > 16] if mx else SKINNY[rows > 8]
+    # Adding up splits takes a launch, which pays only if K is long and most SMs would be idle.
+    if rows <= 32 and k_bytes > (4096 if mx else 8192) and 3 * tiling.items(rows, n) <= sms:
+        tiling = tiling._replace(splits=next(s for s in (12, 6, 4, 3) if s * tiling.items(rows, n) <= sms))
+    elif mx:
         tiling = next((tiling for tiling in MX_LADDER if tiling.items(rows, n) <= sms), MX_WIDE)
     elif rows > 16 and tiling.items(rows, n) > sms // 2:
         *smaller, largest = LADDER[:2] if rows <= 64 else LADDER
@@ -84,12 +89,13 @@ def tile_experts(
     # A wide tile multiplies 64 rows however few exist. That hides behind the weights' loads on an H100 or H200, but
     # an H20 has a sixth of their arithmetic. Wide tiles must also be many enough to share evenly among the SMs.
     waves = experts * WIDE.items(1, 2 * width) / sms
-    if rows > (32 if sms <= H20_SMS else 6) and rows * waves >= 32:
-        tiling = ExpertTiling(*[MX_WIDE if mx else WIDE] * 2)
+    if mx:
+        each = next(each for most, each in MX_EXPERTS if rows <= most)
+        tiling = ExpertTiling(each, each) if pairs * 16 > experts else MX_UNSORTED
+    elif rows > (32 if sms <= H20_SMS else 6) and rows * waves >= 32:
+        tiling = ExpertTiling(WIDE, WIDE)
     elif pairs * 16 > experts:
-        tiling = ExpertTiling(*[MX_NARROW if mx else NARROW[rows > 10]] * 2)
-    elif mx:
-        tiling = MX_UNSORTED
+        tiling = ExpertTiling(NARROW[rows > 10], NARROW[rows > 10])
     else:  # so few pairs seldom share an expert, and sorting them would cost more than it saves
         tiling = SPLIT if pairs * UNSORTED.first.items(1, 2 * width) < 0.75 * sms else UNSORTED
     return tiling.fit(k_bytes)

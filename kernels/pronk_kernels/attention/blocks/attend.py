@@ -14,7 +14,9 @@ from pronk_kernels.op import op
 SORTED_TOKENS = 256
 
 
-def block_attention_reference(q: Tensor, kv: Tensor, blocks: Tensor, layout: Layout, block: int, scale: float) -> Tensor:
+def block_attention_reference(
+    q: Tensor, kv: Tensor, blocks: Tensor, layout: Layout, block: int, scale: float
+) -> Tensor:
     out = q.new_zeros(q.shape)
     for tokens, span in layout.sequences():
         k, v = layout.cached(kv, span).to(q.dtype).transpose(0, 1).chunk(2)

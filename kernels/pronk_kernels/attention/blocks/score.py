@@ -9,26 +9,39 @@ long sequence fills the GPU whatever its neighbours are.
 
 from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from pronk_kernels.gluon import barriers, jit
 from pronk_kernels.layout import Layout, span_of
-from pronk_kernels.op import follow, jit, multiprocessors, prefetch
+from pronk_kernels.op import multiprocessors
 
-FEW = tl.constexpr(16)
-GROUPS = tl.constexpr(128)  # that a program weighs at a time
-CFG = {"per_sm": 2, "stages": 5, "warps": 4, "tile_per_sm": 2, "tile_stages": 3, "tile_warps": 8, "ahead": 1}
+FEW = gl.constexpr(16)
+# These keep the memory bus full. With more in flight, long streams are up to 3% slower.
+STAGES, PROGRAMS = gl.constexpr(2), {1: 3, 2: 2}  # for each SM, by the bytes of an element
+OPENING = gl.constexpr(2)  # starting on a group takes as long as this many blocks
+CHUNK = gl.constexpr(64)  # groups that a program weighs at a time
 
 
 class Batch(NamedTuple):
-    """A layout's arrays. Without the last two, the groups are the sequences."""
+    """A layout's arrays."""
 
     starts: Tensor
     lengths: Tensor
     slots: Tensor
-    page_table: Tensor
     tile_seqs: Tensor
     tile_positions: Tensor
+
+
+class Ring(NamedTuple):
+    boxes: gl.tensor  # the cache, a block at a time
+    tiles: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
 
 
 def score_blocks(q: Tensor, keys: Tensor, layout: Layout, top: int, first: int, out: Tensor) -> None:
@@ -36,93 +49,145 @@ def score_blocks(q: Tensor, keys: Tensor, layout: Layout, top: int, first: int, 
 
     Tokens with fewer than `top` such blocks have no choice to make, and may be left out.
     """
-    (count, heads, width), table = out.shape, layout.page_table
-    batch = Batch(layout.starts, layout.lengths, layout.slots, table, layout.tile_seqs, layout.tile_positions)
-    shared = q, q.stride(0), keys, out, width, first, count, batch, table.stride(0), top, *keys.shape[1:]
-    sms = multiprocessors(q.device)
+    (count, heads, width), (_, block, dim), table = out.shape, keys.shape, layout.page_table
+    size, sms = keys.element_size(), triton.cdiv(multiprocessors(q.device), heads)
+    shared = gl.NVMMASharedLayout(min(128, dim * size), 8 * size)
+    boxes = TensorDescriptor.from_tensor(keys.flatten(0, 1), [block, dim], shared)
+    batch = Batch(layout.starts, layout.lengths, layout.slots, layout.tile_seqs, layout.tile_positions)
+    arguments = q, q.stride(0), boxes, table, table.stride(0), out, width, first, count, batch, top
     if layout.tiles:
-        _score[(CFG["tile_per_sm"] * sms, heads)](*shared, layout.tiles, True, 0, num_warps=CFG["tile_warps"], num_stages=CFG["tile_stages"], launch_pdl=True)
-    _score[(CFG["per_sm"] * sms, heads)](*shared, layout.seqs, False, CFG["ahead"], num_warps=CFG["warps"], num_stages=CFG["stages"], launch_pdl=True)
+        _score[2 * sms, heads](*arguments, layout.tiles, True, num_warps=block // 16, maxnreg=128, launch_pdl=True)
+    _score[PROGRAMS[size] * sms, heads](*arguments, layout.seqs, False, maxnreg=128, launch_pdl=True)
 
 
 @jit()
-def _group(
-    group: tl.tensor,
-    groups: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
+def _groups(
+    base: gl.tensor,
+    groups: gl.tensor,
+    first: gl.tensor,
+    count: gl.tensor,
     batch: Batch,
-    TOP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TILED: tl.constexpr,
+    TOP: gl.constexpr,
+    BLOCK: gl.constexpr,
+    TILED: gl.constexpr,
 ) -> Any:
-    """How many blocks a group scores; its sequence; its positions, `low` to `high`; and what makes them tokens."""
-    seq = tl.minimum(group, groups - 1)
+    """For each group from `base` on: its blocks to score, slot, first token and tokens, and its blocks that are old."""
+    group = base + gl.arange(0, CHUNK, gl.BlockedLayout([CHUNK // 32], [32], [gl.num_warps()], [0]))
+    seq = gl.minimum(group, groups - 1)
     if TILED:
-        tile, seq = tl.load(batch.tile_positions + seq), tl.load(batch.tile_seqs + seq)
-    low, high, to_token = span_of(seq, batch.starts, batch.lengths)
-    due, to_token = (group < groups) & ((high - low > FEW) == TILED), to_token.to(tl.int32)
+        tile, seq = gl.load(batch.tile_positions + seq), gl.load(batch.tile_seqs + seq)
+    start, high, to_token = span_of(seq, batch.starts, batch.lengths)
+    due, low, to_token = (group < groups) & ((high - start > FEW) == TILED), start, to_token.to(gl.int32)
     if TILED:  # the first tile in each block stands for the others
         due &= (tile >= 0) & ((tile % BLOCK == 0) | (tile <= low))
-        low, high = tl.maximum(low, tile), tl.minimum(high, (tile // BLOCK + 1) * BLOCK)
-    low, high = tl.maximum(low, first - to_token), tl.minimum(high, first + count - to_token)
+        low, high = gl.maximum(low, tile), gl.minimum(high, (tile // BLOCK + 1) * BLOCK)
+    low, high = gl.maximum(low, first - to_token), gl.minimum(high, first + count - to_token)
     blocks = (high - 1) // BLOCK
-    return tl.where(due & (low < high) & (blocks >= TOP), blocks, 0), seq, low, high, to_token
+    blocks = gl.where(due & (low < high) & (blocks >= TOP), blocks, 0)
+    return blocks, gl.load(batch.slots + seq), low + to_token, high - low, start // BLOCK
 
 
-@jit("width", "first", "count", "table_stride", "groups")
+@jit("table_stride", "width", "first", "count", "groups")
 def _score(
-    q: tl.tensor,
-    q_stride: tl.tensor,
-    keys: tl.tensor,
-    out: tl.tensor,
-    width: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
+    q: gl.tensor,
+    q_stride: gl.tensor,
+    boxes: gl.tensor,
+    page_table: gl.tensor,
+    table_stride: gl.tensor,
+    out: gl.tensor,
+    width: gl.tensor,
+    first: gl.tensor,
+    count: gl.tensor,
     batch: Batch,
-    table_stride: tl.tensor,
-    TOP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DIM: tl.constexpr,
-    groups: tl.tensor,
-    TILED: tl.constexpr,
-    AHEAD: tl.constexpr,
+    TOP: gl.constexpr,
+    groups: gl.tensor,
+    TILED: gl.constexpr,
 ) -> None:
-    LINE: tl.constexpr = 1024 // keys.dtype.element_ty.primitive_bitwidth
-    head, heads, some = tl.program_id(1), tl.num_programs(1), tl.arange(0, GROUPS)
-    member, dims = tl.arange(0, BLOCK if TILED else FEW), tl.arange(0, DIM)
-    elements = tl.arange(0, BLOCK)[:, None] * DIM + dims
-    needs = _group(some, groups, first, count, batch, TOP, BLOCK, TILED)[0]
-    totals = needs
-    for more in range(GROUPS, groups, GROUPS):
-        totals += _group(more + some, groups, first, count, batch, TOP, BLOCK, TILED)[0]
-    total = tl.sum(totals)
-    share, extra = total // tl.num_programs(0), total % tl.num_programs(0)
-    skip = tl.program_id(0) * share + tl.minimum(tl.program_id(0), extra)
-    left, base = share + (tl.program_id(0) < extra), 0
-    while left > 0:
-        # The run goes on in the group that holds the `skip`th pair of those from `base` on.
-        passed = tl.cumsum(needs, 0) <= skip
-        before = tl.sum(tl.where(passed, needs * 256 + 1, 0))
-        if before % 256 == GROUPS:
-            base, skip = base + GROUPS, skip - before // 256
-            needs = _group(base + some, groups, first, count, batch, TOP, BLOCK, TILED)[0]
-        else:
-            blocks, seq, low, high, to_token = _group(base + before % 256, groups, first, count, batch, TOP, BLOCK, TILED)
-            pages = batch.page_table + tl.load(batch.slots + seq).to(tl.int64) * table_stride
-            start = skip - before // 256
-            stop = tl.minimum(blocks, start + left)
-            for ahead in tl.static_range(AHEAD):
-                page = tl.load(pages + tl.minimum(start + ahead, stop - 1)).to(tl.int64)
-                prefetch(keys + page * (BLOCK * DIM) + tl.arange(0, BLOCK * DIM // LINE) * LINE)
-            follow()
-            token, live = low + to_token + member, member < high - low
-            query = tl.load(q + token[:, None].to(tl.int64) * q_stride + head * DIM + dims, live[:, None], 0.0)
-            query, scores = query.to(keys.dtype.element_ty), out + ((token - first) * heads + head) * width
-            for block in range(start, stop):
-                rows = tl.load(keys + tl.load(pages + block).to(tl.int64) * (BLOCK * DIM) + elements)
-                # An MMA's M side takes 64 rows, so a few tokens go on its N side.
-                best = tl.max(tl.dot(query, rows.T), 1) if TILED else tl.max(tl.dot(rows, query.T), 0)
-                tl.store(scores + block, best, live)
-            skip, left = skip + stop - start, left - (stop - start)
-    follow()
+    BLOCK: gl.constexpr = boxes.block_shape[0]
+    DIM: gl.constexpr = boxes.block_shape[1]
+    ring = Ring(boxes, gl.allocate_shared_memory(boxes.dtype, [STAGES, BLOCK, DIM], boxes.layout), barriers(STAGES, 1))
+    fence_async_shared()
+    head, heads, total, turn = gl.program_id(1), gl.num_programs(1), 0, 0
+    for base in range(0, groups, CHUNK):
+        blocks = _groups(base, groups, first, count, batch, TOP, BLOCK, TILED)[0]
+        total += gl.sum(gl.where(blocks > 0, blocks + OPENING, 0), 0)
+    share, extra = total // gl.num_programs(0), total % gl.num_programs(0)
+    skip = gl.program_id(0) * share + gl.minimum(gl.program_id(0), extra)
+    share += gl.program_id(0) < extra
+    for base in range(0, groups, CHUNK):
+        blocks, slots, firsts, counts, olds = _groups(base, groups, first, count, batch, TOP, BLOCK, TILED)
+        costs = gl.where(blocks > 0, blocks + OPENING, 0)
+        starts = skip - tl.cumsum(costs, 0) + blocks  # where this program's run starts, among each group's blocks
+        starts, stops = gl.maximum(starts, 0), gl.minimum(starts + share, blocks)
+        skip, index = skip - gl.sum(costs, 0), gl.arange(0, CHUNK, blocks.type.layout)
+        now = gl.min(gl.where(starts < stops, index, CHUNK), 0)
+        while now < CHUNK:
+            mine = (index == now).to(gl.int32)
+            start, stop, token = gl.sum(mine * starts, 0), gl.sum(mine * stops, 0), gl.sum(mine * firsts, 0)
+            pages = page_table + gl.sum(mine * slots, 0).to(gl.int64) * table_stride + start
+            page = _start(ring, turn, pages, stop - start, stop > gl.sum(mine * olds, 0))
+            gdc_wait()
+            gdc_launch_dependents()
+            queries = q + token.to(gl.int64) * q_stride + head * DIM, q_stride, gl.sum(mine * counts, 0)
+            scores = out + ((token - first) * heads + head) * width + start
+            _stream(queries, ring, turn, pages, page, stop - start, scores, heads * width, TILED)
+            turn += stop - start
+            now = gl.min(gl.where((starts < stops) & (index > now), index, CHUNK), 0)
+    gdc_wait()
+
+
+@jit()
+def _fetch(ring: Ring, turn: gl.tensor, page: gl.tensor, due: gl.tensor) -> None:
+    tile, full = ring.tiles.index(turn % STAGES), ring.full.index(turn % STAGES)
+    mbarrier.expect(full, ring.boxes.block_type.nbytes, due)
+    tma.async_copy_global_to_shared(ring.boxes, [page * tile.shape[0], 0], full, tile, due)
+
+
+@jit()
+def _start(ring: Ring, turn: gl.tensor, pages: gl.tensor, blocks: gl.tensor, new: gl.tensor) -> gl.tensor:
+    """Fills the ring, and returns the next page. Unless the kernel before this one writes `new` keys, it still runs."""
+    soon: gl.tuple = ()
+    for i in gl.static_range(STAGES + 1):
+        soon += (gl.load(pages + i, i < blocks, 0),)
+    if new:
+        gdc_wait()
+    for i in gl.static_range(STAGES):
+        _fetch(ring, turn + i, soon[i], i < blocks)
+    return soon[STAGES]
+
+
+@jit()
+def _stream(
+    queries: gl.tuple,
+    ring: Ring,
+    turn: gl.tensor,
+    pages: gl.tensor,
+    page: gl.tensor,
+    blocks: gl.tensor,
+    out: gl.tensor,
+    out_stride: gl.tensor,
+    TILED: gl.constexpr,
+) -> None:
+    """An MMA's M side takes 64 rows, so FEW tokens go on its N side."""
+    BLOCK: gl.constexpr = ring.tiles.shape[1]
+    DIM: gl.constexpr = ring.tiles.shape[2]
+    TOKENS: gl.constexpr = BLOCK if TILED else FEW
+    DEPTH: gl.constexpr = 256 // ring.tiles.dtype.primitive_bitwidth
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TOKENS, DEPTH])
+    QUERY: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [gl.num_warps(), 1], [1, 0])
+    q, q_stride, tokens = queries
+    row = gl.arange(0, TOKENS, gl.SliceLayout(1, QUERY))[:, None]
+    query = gl.load(q + (row * q_stride + gl.arange(0, DIM, gl.SliceLayout(0, QUERY))[None, :]), row < tokens, 0.0)
+    held = gl.allocate_shared_memory(ring.tiles.dtype, [TOKENS, DIM], ring.boxes.layout, query.to(ring.tiles.dtype))
+    fence_async_shared()
+    gl.thread_barrier()
+    member = gl.arange(0, TOKENS, gl.SliceLayout(1 if TILED else 0, MMA))
+    for block in range(blocks):
+        following = gl.load(pages + block + STAGES + 1, block + STAGES + 1 < blocks, 0)
+        mbarrier.wait(ring.full.index((turn + block) % STAGES), (turn + block) // STAGES & 1)
+        tile, zeros = ring.tiles.index((turn + block) % STAGES), gl.zeros((BLOCK, TOKENS), gl.float32, MMA)
+        scores = warpgroup_mma(held if TILED else tile, (tile if TILED else held).permute((1, 0)), zeros, use_acc=False)
+        gl.thread_barrier()
+        _fetch(ring, turn + block, page, block + STAGES < blocks)
+        gl.store(out + block + member * out_stride, gl.max(scores, 1 if TILED else 0), member < tokens)
+        page = following
