@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", metavar="SIZE", help="time per generated token")
     parser.add_argument("--constrained", type=int, nargs="+", metavar="SIZE", help="the same, beside a JSON schema")
     parser.add_argument("--idle", type=int, nargs="+", metavar="SIZE", help="how much of decode the GPU idles for")
-    parser.add_argument("--context", type=int, default=2048, help="prompt length for those three")
+    parser.add_argument("--context", type=int, nargs="+", default=[2048], help="prompt lengths for those three")
     parser.add_argument(
         "--repeats", type=int, default=7, help=f"of each TTFT or pair; at most {LONG_REPEATS} for --long"
     )
@@ -166,12 +166,13 @@ def main() -> None:
             benchmark.cached(*parts["cached"])
         if "long" in parts:
             benchmark.long(*parts["long"])
-        for batch in parts.get("batches", []):
-            benchmark.decode(batch, args.context)
-        for batch in parts.get("constrained", []):
-            benchmark.constrained(batch, args.context)
-        for batch in parts.get("idle", []):
-            benchmark.idle(batch, args.context)
+        for context in args.context:
+            for batch in parts.get("batches", []):
+                benchmark.decode(batch, context)
+            for batch in parts.get("constrained", []):
+                benchmark.constrained(batch, context)
+            for batch in parts.get("idle", []):
+                benchmark.idle(batch, context)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ LARGEST_EXPONENT = 134  # the kernel multiplies by 2^(e - 7), which bf16 must ho
 
 def expand(codes: Tensor, exponents: Tensor) -> Tensor:
     """In float32, from a checkpoint's own form: codes [..., K] and uint8 exponents [..., K / 32]."""
-    scales = (exponents.float() - 127).exp2()
-    return (codes.float().unflatten(-1, (-1, GROUP)) * scales[..., None]).flatten(-2)
+    scales = torch.exp2(exponents.float() - 127)
+    return (codes.float().reshape(*exponents.shape, GROUP) * scales[..., None]).flatten(-2)
 
 
 def pack_exponents(exponents: Tensor) -> Tensor:
