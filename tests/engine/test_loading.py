@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from pronk_engine import EngineConfig, StartupError
+from pronk_engine.cache import Cache
 from pronk_engine.layers import mlp
 from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import Group
@@ -242,12 +243,18 @@ def rehearse_minimax(ranks=8, **sizes):
         ({"sparse": {"sparse_index_dim": 64}}, "sparse_index_dim .* to 64, but it must equal head_dim"),
         ({"sparse": {"sparse_num_index_heads": 1}}, "sparse_num_index_heads .* must equal num_key_value_heads"),
         ({"sparse": {"sparse_local_block": 2}}, "sparse_local_block .* to 2"),
+        ({"sparse": {"sparse_init_block": 1}}, "sparse_init_block to 1, but Pronk supports only 0"),
+        ({"sparse": {"sparse_score_type": "lse"}}, "sparse_score_type to 'lse', but Pronk supports only 'max'"),
+        ({"sparse": {"use_sparse_attention": False}}, "use_sparse_attention to False"),
+        ({"num_experts_per_tok": 5}, "num_experts_per_tok to 5, but it must be from 1 to 4"),
         ({"sparse": {"sparse_block_size": 64}}, "sparse_block_size .* to 64, but on a GPU it must be a page"),
         ({"sparse": {"sparse_topk_blocks": 12}}, "sparse_topk_blocks .* to 12, but on a GPU .* power of two"),
         ({"sparse": {"sparse_topk_blocks": 0}}, "sparse_topk_blocks .* to 0, but it must be positive"),
         ({"sparse": {"sparse_index_dim": 96}, "head_dim": 96}, "head_dim to 96, but on a GPU"),
         ({"sparse": {"sparse_index_dim": 256}, "head_dim": 256}, "head_dim to 256, but on a GPU"),
         ({"partial_rotary_factor": 0.01, "rotary_dim": 1}, "partial_rotary_factor|rotary_dim"),
+        ({"partial_rotary_factor": math.nan}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": None}, "rotary_dim is 64, but a partial_rotary_factor of 1.0 turns 128"),
         ({"shared_intermediate_size": 1024}, "shared_intermediate_size to 1024"),
         ({"attention_output_gate": True}, "attention_output_gate"),
         ({"intermediate_size": 384, "shared_intermediate_size": 384}, "cut through the 32-wide FP8 scale blocks"),
@@ -316,6 +323,15 @@ def test_experts_that_are_only_partly_mxfp8_are_refused():
 
     with pytest.raises(StartupError, match=r"Only some of the experts' matrices in .*layers\.1\.block_sparse_moe"):
         rehearse(EngineConfig(""), release, Dummy(r"gate_proj|up_proj|\.w[13]\.", mx=True), Group(0, 4), H200)
+
+
+def test_a_glm_in_mxfp8_is_given_bf16_activations():
+    release, meta = Release.parse(releases.glm(num_hidden_layers=4, n_routed_experts=8), {}), torch.device("meta")
+    weights = Weights(Dummy(release.architecture.FP8, mx=True), Group(0, 4), meta, torch.bfloat16, True)
+
+    *_, mla, moe = release.architecture(release.config, weights, Cache(128, torch.bfloat16, meta)).sublayers
+
+    assert [(sublayer.down.mx, sublayer.takes_fp8) for sublayer in (mla, moe)] == [(True, False)] * 2
 
 
 def test_a_float32_router_keeps_its_precision_in_bf16(tmp_path):

@@ -133,7 +133,7 @@ class SparseMla:
         self.down = weights.matrix(
             weights.whole("q_a_proj", q_rank, hidden), weights.whole("kv_a_proj_with_mqa", rank, hidden)
         )
-        self.ranks, self.takes_fp8 = [q_rank, rank], self.down.scales is not None
+        self.ranks, self.takes_fp8 = [q_rank, rank], self.down.block_fp8
         self.q_norm = weights.vector("q_a_layernorm.weight", q_rank)
         self.kv_norm = weights.vector("kv_a_layernorm.weight", rank)
         self.own = MlaHeads(config, weights)
@@ -205,6 +205,7 @@ def _check(config: Any) -> None:
 
 class Glm:
     FP8: ClassVar[str] = r"(gate|up|down|q_a|q_b)_proj\.|kv_a_proj|layers\.(3|7|11|15|19|23|27|31|35|39|43)\..*o_proj"
+    ASSUMED: ClassVar[dict[str, object]] = {}
 
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
         _check(config)

@@ -18,6 +18,7 @@ from pronk_kernels.norm import add_rms_norm, rms_norm
 
 class Llama:
     FP8: ClassVar[str] = r"_proj\."
+    ASSUMED: ClassVar[dict[str, object]] = {}
     embedding_scale = 1.0
     residual_scale = 1.0
 

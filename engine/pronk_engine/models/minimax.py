@@ -103,6 +103,8 @@ def _check(config: Any, weights: Weights, cache: Cache) -> None:
         if value not in allowed:
             raise StartupError(f"The config sets {key} to {value}, but {rule}.")
 
+    experts = config.num_local_experts
+    need("num_experts_per_tok", config.num_experts_per_tok, range(1, experts + 1), f"it must be from 1 to {experts}")
     if weights.for_gpu:
         need("head_dim", config.head_dim, [32, 64, 128], "on a GPU it must be 32, 64 or 128")
     if set(config.layer_types) == {"full_attention"}:
@@ -120,8 +122,30 @@ def _check(config: Any, weights: Weights, cache: Cache) -> None:
         need(top, config.index_topk_blocks, [1 << bit for bit in range(31)], "on a GPU it must be a power of two")
 
 
+def _rotated(config: Any) -> int:
+    """How many of a head's elements RoPE turns. transformers ignores `rotary_dim`, whose default may exceed a head."""
+    factor, dim = config.rope_parameters.get("partial_rotary_factor", 1.0), config.head_dim
+    rotated = int(dim * factor) if isinstance(factor, int | float) and 0 < factor <= 1 else 0
+    if not rotated or rotated % 2:
+        raise StartupError(
+            f"The config sets partial_rotary_factor to {factor!r}, but it must turn an even number of a head's "
+            f"{dim} elements, from 2 to all of them."
+        )
+    if config.rotary_dim <= dim and config.rotary_dim != rotated:
+        raise StartupError(
+            f"The config's rotary_dim is {config.rotary_dim}, but a partial_rotary_factor of {factor} turns {rotated} "
+            f"of a head's {dim} elements. Set both so that they agree."
+        )
+    return rotated
+
+
 class MiniMax:
     FP8: ClassVar[str] = r"_proj\.|\.w[123]\."
+    ASSUMED: ClassVar[dict[str, object]] = {
+        "text_config.sparse_attention_config.use_sparse_attention": True,
+        "text_config.sparse_attention_config.sparse_init_block": 0,
+        "text_config.sparse_attention_config.sparse_score_type": "max",
+    }
 
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
         _check(config, weights, cache)
@@ -131,13 +155,7 @@ class MiniMax:
         head = None if config.tie_word_embeddings else weights["language_model.lm_head"]
         self.vocabulary = Vocabulary(config.vocab_size, hidden, body["embed_tokens"], head)
         self.eps = config.rms_norm_eps
-        rotated = int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0))
-        if rotated not in range(2, config.head_dim + 1, 2):
-            raise StartupError(
-                f"The config's partial_rotary_factor turns {rotated} of a head's {config.head_dim} elements. "
-                "That must be an even number, from 2 to all of them."
-            )
-        rotations = rope_table(config, rotated, weights.device)
+        rotations = rope_table(config, _rotated(config), weights.device)
         form = Swiglu(float(config.swiglu_limit), float(config.swiglu_alpha), shift=1.0)
         self.sublayers: list[Sublayer] = []
         self.norms: list[Tensor] = []  # one before each sublayer, and one before the head

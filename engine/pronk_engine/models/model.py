@@ -18,6 +18,7 @@ Sublayer = Callable[[Normed, Layout, Share], Tensor]  # from the share's tokens,
 
 class Model(Protocol):
     FP8: ClassVar[str]  # matches the tensors that an FP8 release quantises; only dummy weights need to be told
+    ASSUMED: ClassVar[dict[str, object]]  # by dotted path: keys that transformers drops, and the one value served
     skipped: str  # matches the stored tensors that are left unread on purpose
     vocabulary: Vocabulary
 

@@ -67,6 +67,7 @@ class Release:
                 f"{scheme.get('weight_block_size')}. Pronk reads unquantised weights, "
                 f"{' and '.join(f'{method} in blocks of {block}' for method, block in SCHEMES)}."
             )
+        _check_assumed(raw, architecture.ASSUMED)
         try:
             config = AutoConfig.for_model(**raw).get_text_config()
         except Exception as error:  # Its validators raise types of their own, which change between versions.
@@ -75,6 +76,15 @@ class Release:
         ids = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])}
         eos = tuple(sorted(token for token in ids if isinstance(token, int) and 0 <= token < config.vocab_size))
         return cls(architecture, config, bool(scheme), scheme.get("quant_method") == "mxfp8", eos)
+
+
+def _check_assumed(raw: dict[str, Any], assumed: dict[str, object]) -> None:
+    for path, only in assumed.items():
+        value: object = raw
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if value not in (None, only):
+            raise StartupError(f"The config sets {path} to {value!r}, but Pronk supports only {only!r}.")
 
 
 def _read(path: Path) -> dict[str, Any]:
