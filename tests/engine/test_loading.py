@@ -249,6 +249,8 @@ def rehearse_minimax(ranks=8, **sizes):
         ({"num_experts_per_tok": 5}, "num_experts_per_tok to 5, but it must be from 1 to 4"),
         ({"sparse": {"sparse_block_size": 64}}, "sparse_block_size .* to 64, but on a GPU it must be a page"),
         ({"sparse": {"sparse_topk_blocks": 12}}, "sparse_topk_blocks .* to 12, but on a GPU .* power of two"),
+        ({"sparse": {"sparse_topk_blocks": 128}}, "sparse_topk_blocks .* to 128, but on a GPU .* to 64"),
+        ({"num_attention_heads": 512}, "num_attention_heads to 512, but on a GPU it must be at most"),
         ({"sparse": {"sparse_topk_blocks": 0}}, "sparse_topk_blocks .* to 0, but it must be positive"),
         ({"sparse": {"sparse_index_dim": 96}, "head_dim": 96}, "head_dim to 96, but on a GPU"),
         ({"sparse": {"sparse_index_dim": 256}, "head_dim": 256}, "head_dim to 256, but on a GPU"),

@@ -116,6 +116,22 @@ def test_block_attention(spans, heads, kv_heads, dim, top, dtype):
     check_attention(spans, heads, kv_heads, dim, top, dtype)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 300])
+def test_pages_far_into_a_large_cache(tokens):
+    results = []
+    for first_page in 1, 300_000:
+        layout, pages = make_layout([Span(1, 900, tokens)], padding=0, first_page=first_page)
+        kv, keys = (torch.empty(pages, BLOCK, *row, dtype=FP8, device=DEVICE) for row in [(2, 64), (64,)])
+        torch.manual_seed(0)
+        for cache in kv, keys:
+            cache[first_page:] = randn(*cache[first_page:].shape)
+        q = randn(tokens, 4, 64)
+        results.append(block_attention(q, kv, select_blocks(q[:, :1], keys, layout, BLOCK, 4), layout, BLOCK, 0.1))
+
+    assert torch.equal(*results)
+
+
 def attend_items(q, kv, items, scale, partial, weights):
     """Gluon has no interpreter. With this in its place, the sorting and the merge are tested on a CPU too."""
     kv_heads, top = kv.shape[2] // 2, partial.shape[1]
@@ -130,14 +146,14 @@ def attend_items(q, kv, items, scale, partial, weights):
             weights[token, entry].chunk(kv_heads)[head][:] = torch.stack([scores.amax(1), powers.sum(1)], 1)
 
 
-@pytest.mark.parametrize(("dtype", "heads", "kv_heads", "slabs"), [(torch.bfloat16, 6, 2, 2), (FP8, 8, 1, 1)])
+@pytest.mark.parametrize(("dtype", "heads", "kv_heads", "slabs"), [(torch.bfloat16, 12, 2, 2), (FP8, 8, 1, 1)])
 def test_attention_sorted_by_block(dtype, heads, kv_heads, slabs, monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(by_block, "attend_items", attend_items)
     monkeypatch.setattr(attend, "SORTED_TOKENS", 1)
-    monkeypatch.setattr(by_block, "SCRATCH", 90 // slabs * 4 * heads * 32)
+    monkeypatch.setattr(by_block, "SCRATCH", 90 // slabs * 2 * heads * 32)
 
-    check_attention([Span(1, 570, 75), Span(2, 0, 2), Span(3, 130, 1)], heads, kv_heads, 32, 4, dtype)
+    check_attention([Span(1, 380, 75), Span(2, 0, 2), Span(3, 130, 1)], heads, kv_heads, 32, 2, dtype)
 
 
 @pytest.mark.parametrize(("dtype", "indexed"), [(torch.bfloat16, False), (FP8, True)])

@@ -119,7 +119,9 @@ def _check(config: Any, weights: Weights, cache: Cache) -> None:
     need(top, config.index_topk_blocks, range(1, 2**31), "it must be positive")
     if weights.for_gpu:
         need(block, config.index_block_size, [cache.page_size], f"on a GPU it must be a page, {cache.page_size} tokens")
-        need(top, config.index_topk_blocks, [1 << bit for bit in range(31)], "on a GPU it must be a power of two")
+        need(top, config.index_topk_blocks, [1 << bit for bit in range(7)], "on a GPU it must be a power of two to 64")
+        most = 64 * config.num_key_value_heads
+        need("num_attention_heads", config.num_attention_heads, range(most + 1), f"on a GPU it must be at most {most}")
 
 
 def _rotated(config: Any) -> int:

@@ -69,8 +69,10 @@ def tile_dense(rows: int, n: int, k_bytes: int, sms: int, mx: bool = False) -> T
     """The smallest tile that gives no SM a second one: small products are bound by the time of one tile."""
     tiling = MX_LADDER[rows > 16] if mx else SKINNY[rows > 8]
     # Adding up splits takes a launch, which pays only if K is long and most SMs would be idle.
-    if rows <= 32 and k_bytes > (4096 if mx else 8192) and 3 * tiling.items(rows, n) <= sms:
-        tiling = tiling._replace(splits=next(s for s in (12, 6, 4, 3) if s * tiling.items(rows, n) <= sms))
+    steps = ceil(k_bytes / 128) // tiling.fit(k_bytes).depth
+    splits = [count for count in range(3, 13) if steps % count == 0 and count * tiling.items(rows, n) <= sms]
+    if rows <= 32 and k_bytes > (4096 if mx else 8192) and splits:
+        tiling = tiling._replace(splits=splits[-1])
     elif mx:
         tiling = next((tiling for tiling in MX_LADDER if tiling.items(rows, n) <= sms), MX_WIDE)
     elif rows > 16 and tiling.items(rows, n) > sms // 2:

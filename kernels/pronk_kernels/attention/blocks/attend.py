@@ -36,11 +36,13 @@ def block_attention_reference(
 def block_attention(q: Tensor, kv: Tensor, blocks: Tensor, layout: Layout, block: int, scale: float) -> Tensor:
     """Each token attends to its `blocks`, up to itself. The batch's own keys and values must be in `kv` already.
 
-    q: [tokens, heads, dim], with any token stride. dim is a power of two, from 32 to 128.
+    q: [tokens, heads, dim], with any token stride. dim is a power of two, from 32 to 128. At most 64 heads share a
+        KV head.
     kv: [pages, page size, 2 * kv heads, dim]: a row holds a token's keys, then its values.
     blocks: as `select_blocks` returns them. Returns q's shape, contiguous.
     """
     assert block == layout.page_size
+    assert q.shape[1] <= 64 * blocks.shape[1]
     out = q.new_empty(q.shape)
     attend = attend_by_block if layout.tiles and len(q) >= SORTED_TOKENS else attend_by_token
     attend(q, kv, blocks, layout, scale * math.log2(math.e), out)

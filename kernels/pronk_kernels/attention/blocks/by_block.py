@@ -19,7 +19,10 @@ SCRATCH = 1 << 28  # elements of results held at once: 512 MiB
 
 
 def attend_by_block(q: Tensor, kv: Tensor, blocks: Tensor, layout: Layout, scale: float, out: Tensor) -> None:
-    """`block_attention` into `out`, with `scale` in log2 units."""
+    """`block_attention` into `out`, with `scale` in log2 units.
+
+    Beside SCRATCH it takes 256 bytes, and 8 for each CHUNK of tokens, for each page and KV head in the cache.
+    """
     (tokens, heads, dim), (_, kv_heads, top), table = q.shape, blocks.shape, layout.page_table
     slab = triton.cdiv(tokens, triton.cdiv(tokens * top * heads * dim, SCRATCH))
     choices, homes, depth = slab * kv_heads * top, 2 * len(kv) * kv_heads, triton.cdiv(slab, CHUNK.value)

@@ -74,21 +74,22 @@ def _axis(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.te
 
 @jit()
 def _load(kv: gl.tensor, run: gl.tensor, VALUES: gl.constexpr, P: gl.constexpr) -> Any:
-    """A step's keys, or its even and its odd rows of values. `run` is each warp's first row x 64 + how many it sees."""
+    """A step's keys, or its even and its odd rows of values. `run` is twice a warp's first row, plus those it sees."""
     ROW: gl.constexpr = 2 * P.kv_heads * P.words
     VECTOR: gl.constexpr = min(4, P.words // (8 if VALUES else 4))
     # In an MMA, four neighbouring threads hold one key, but different pairs of rows of values.
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1, VECTOR], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
     run = gl.convert_layout(run, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)), True)[:, None][:, :, None]
-    kv += (run >> 6).to(gl.int64) * ROW
+    seen = run & 2 * P.keys - 1
+    kv += ((run - seen).to(gl.uint32) >> 1).to(gl.int64) * ROW
     if VALUES:  # [warps, vectors of a row, pairs of rows x words of a vector]
         place = _axis(P.keys // 2 * VECTOR, 2, LAYOUT)
         row = place // VECTOR * 2
         kv += ROW // 2 + row * ROW + place % VECTOR + _axis(P.words // VECTOR, 1, LAYOUT) * VECTOR
-        loaded = _stream(kv, row < run % 64), _stream(kv + ROW, row + 1 < run % 64)
+        loaded = _stream(kv, row < seen), _stream(kv + ROW, row + 1 < seen)
     else:
         row = _axis(P.keys, 1, LAYOUT)
-        loaded = _stream(kv + (row * ROW + _axis(P.words, 2, LAYOUT)), row < run % 64)
+        loaded = _stream(kv + (row * ROW + _axis(P.words, 2, LAYOUT)), row < seen)
     return loaded
 
 
@@ -163,7 +164,7 @@ def _attend_by_token(
     q += token * q_stride + (head * P.group + member) * P.dim
     query = gl.load(q + gl.arange(0, P.dim, gl.SliceLayout(0, QUERY))[None, :], member < P.group, 0.0)
     seen = gl.maximum(gl.minimum(position + 1 - block * P.block - place % P.block, P.keys), 0)
-    runs = (gl.load(pages + block, block >= 0, 0) * P.block + place % P.block) * 64 + gl.where(block >= 0, seen, 0)
+    runs = (gl.load(pages + block, block >= 0, 0) * P.block + place % P.block) * 2 + gl.where(block >= 0, seen, 0)
     run, kv = gl.sum(gl.where(step == 0, runs, 0), 1), kv + head * P.words
     keys = _load(kv, run, False, P)
     even, odd = _load(kv, run, True, P)
@@ -175,12 +176,12 @@ def _attend_by_token(
     peak = gl.full((WARPS, MEMBERS), -1e30, gl.float32, gl.SliceLayout(2, MMA))  # finite, so none seen is not NaN
     mass, total = gl.zeros_like(peak), gl.zeros((WARPS, MEMBERS, P.dim), gl.float32, MMA)
     for now in range(STEPS):
-        count = gl.convert_layout(run % 64, gl.SliceLayout(1, gl.SliceLayout(2, MMA)), True)[:, None][:, :, None]
+        count = gl.convert_layout(run & 2 * P.keys - 1, gl.SliceLayout(1, gl.SliceLayout(2, MMA)), True)
         run = gl.sum(gl.where(step == now + 1, runs, 0), 1)
         operand = gl.convert_layout(_key_operand(keys, DTYPE, KEY_RUN, P), RIGHT)
         scores = mma_v2(query, operand, gl.zeros((WARPS, MEMBERS, P.keys), gl.float32, MMA))
         keys = _load(kv, run, False, P)
-        scores = gl.where(_axis(P.keys, 2, MMA) < count, scores * scale, -float("inf"))
+        scores = gl.where(_axis(P.keys, 2, MMA) < count[:, None][:, :, None], scores * scale, -float("inf"))
         new_peak = gl.maximum(peak, gl.max(scores, 2))
         decay, scores = gl.exp2(peak - new_peak), gl.exp2(scores - new_peak[:, :, None])
         peak, mass = new_peak, mass * decay + gl.sum(scores, 2)

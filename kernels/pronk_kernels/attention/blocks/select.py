@@ -33,7 +33,8 @@ def select_blocks(q: Tensor, keys: Tensor, layout: Layout, block: int, top: int)
     """For each token and head, its own block and the `top` - 1 earlier ones that hold the highest q . key.
 
     q: [tokens, heads, dim], with any token stride; it is rounded to the keys' type. keys: [pages, page size, dim], the
-    batch's own included. `top` is a power of two.
+    batch's own included. The kernel before this one may write only the blocks that hold those: older ones load early.
+    `top` is a power of two, up to 64.
     Returns [tokens, heads, top] int32: blocks by their place in the sequence, in any order, and -1 for none.
     """
     assert block == layout.page_size
