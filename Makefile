@@ -20,5 +20,6 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Files start in their own order. xdist would start those with the fewest tests last, and they take the longest.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)

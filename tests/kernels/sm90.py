@@ -1,6 +1,6 @@
-"""Compiles for Hopper, without a GPU, every kernel that a model launches. Prints a JSON line for each variant.
+"""Compiles for Hopper, without a GPU, every kernel that models launch. Prints a JSON line for each variant.
 
-Usage: python -m tests.kernels.sm90 MODEL. The model runs on the meta device, at its real widths.
+Usage: python -m tests.kernels.sm90 [MODEL ...], all by default. Each runs on the meta device, at its real widths.
 """
 
 import json
@@ -121,6 +121,8 @@ RUNS |= {"expert-rank": run_expert_rank, "sparse-attention": run_sparse_attentio
 
 if __name__ == "__main__":
     kernels = compile_instead_of_launching()
-    RUNS[sys.argv[1]]()
-    for name, kernel in kernels.values():
-        print(json.dumps({"name": name, **resources(kernel)}))
+    for model in sys.argv[1:] or RUNS:
+        known = len(kernels)
+        RUNS[model]()
+        for name, kernel in list(kernels.values())[known:]:
+            print(json.dumps({"model": model, "name": name, **resources(kernel)}))

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pronk_kernels
-from tests.kernels.sm90 import RUNS
 
 SHARED_MEMORY = 227 * 1024  # the most that one block can have on Hopper
 
@@ -20,14 +19,12 @@ def launched_kernels():
 
 
 def test_every_kernel_compiles_for_hopper_at_real_shapes_without_spills(pytestconfig):
-    variants = []
-    for model in RUNS:
-        output = subprocess.check_output(
-            [sys.executable, "-m", "tests.kernels.sm90", model],
-            env=os.environ | {"TRITON_INTERPRET": "0"},
-            cwd=pytestconfig.rootpath,
-        )
-        variants += [{"model": model, **json.loads(line)} for line in output.splitlines()]
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.kernels.sm90"],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=pytestconfig.rootpath,
+    )
+    variants = [json.loads(line) for line in output.splitlines()]
 
     assert {variant["name"] for variant in variants} == set(launched_kernels())
     assert [variant for variant in variants if variant["stack"] or variant["shared"] > SHARED_MEMORY] == []

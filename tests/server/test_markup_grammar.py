@@ -5,13 +5,14 @@ import sys
 import time
 from pathlib import Path
 from typing import Annotated, Literal
+from unittest.mock import Mock
 
 import jsonschema
 import numpy as np
 import pytest
 from pydantic import BaseModel, Field
 
-from pronk_server.markup import limits
+from pronk_server.markup import lark, limits
 from pronk_server.markup.expected import Expected, Tool
 from pronk_server.markup.grammar import SchemaError, reply_grammar
 from pronk_server.markup.strings import FORMATS
@@ -427,13 +428,15 @@ def test_schemas_at_the_limits_compile_on_a_quarter_of_the_usual_stack():
     subprocess.run(command, input=json.dumps(schemas), text=True, check=True, cwd=Path(__file__).parents[2])
 
 
-def test_tags_do_not_compile_each_value_of_a_large_schema():
+def test_tags_do_not_compile_each_value_of_a_large_schema(monkeypatch):
     codes = record(["a"], a={"enum": [f"v{index}" for index in range(3000)], "maxLength": 4})
     ranges = record(**{f"p{i}": {"anyOf": [BIG | {"maximum": i * 30 + j} for j in range(30)]} for i in range(30)})
-    start = time.thread_time()
+    monkeypatch.setattr(lark, "LLMatcher", Mock(wraps=lark.LLMatcher))
+    compilations = lark.LLMatcher.validate_grammar_with_warnings
 
     for _, reply in walks("glm", True, calling(codes, strict=True)):
         jsonschema.validate(reply.decoded()[2][0][1], codes)
+    assert compilations.call_count < 10
     with pytest.raises(SchemaError, match="600 differently constrained"):
         reply_grammar(SYNTAXES["glm"], calling(ranges, strict=True), {})
-    assert time.thread_time() - start < 3
+    assert 600 <= compilations.call_count < 610
