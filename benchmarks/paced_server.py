@@ -59,7 +59,7 @@ class PacedChildren:
         report = Report(self._next_outputs(), Stats(running=len(self._starts)))
         return msgspec.msgpack.decode(msgspec.msgpack.encode(report), type=Report)
 
-    def kill(self) -> None:
+    def kill(self, failure: str | None = None) -> None:
         self._commands.put(None)
 
     close = kill

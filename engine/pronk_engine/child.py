@@ -18,7 +18,7 @@ _PARENT_POLL_SECONDS = 0.25
 
 
 def run_child(main: Callable[[Channel, list[Channel]], None]) -> None:
-    """Calls `main` with the channel to the parent and those to other children, as `Children` passed them."""
+    """Calls `main` with the channel to the parent and those to other children, as `Processes` passed them."""
     parent_pid, *descriptors = map(int, sys.argv[1:])
     # A rank that is stuck in a collective reads no channel, so it would not see one close.
     watcher = threading.Thread(target=_exit_after, args=(parent_pid,), name="parent-watch", daemon=True)

@@ -34,3 +34,12 @@ class EngineConfig(Struct, frozen=True):
     block_size: int | None = None  # tokens in a page; the device decides that, so any other value is refused
     scheduling_policy: SchedulingPolicy = "shortest"
     max_step_ms: int | None = None  # how long a step that holds up other requests may be planned to take
+    step_timeout: int = 120  # seconds for which a rank or the scheduler may be stuck before the engine fails
+    nnodes: int = 1  # the machines that the ranks are spread over, evenly and in order
+    node_rank: int = 0
+    master_addr: str = "127.0.0.1"  # node 0's
+    master_port: int = 29501
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.tensor_parallel_size // self.nnodes

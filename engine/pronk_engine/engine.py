@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from pronk_engine.children import Children
 from pronk_engine.config import EngineConfig
-from pronk_engine.errors import EngineError, InvalidRequest
+from pronk_engine.errors import EngineError, InvalidRequest, StartupError
 from pronk_engine.grammar import Grammars
-from pronk_engine.messages import Abort, Report, Submit, UseTokenizer
+from pronk_engine.messages import Abort, Submit, UseTokenizer
 from pronk_engine.request import Completion, Output, SamplingParams
 from pronk_engine.stats import Stats
 from pronk_engine.step import Capacity
@@ -31,6 +31,8 @@ class Engine:
     def __init__(self, config: EngineConfig, progress: Callable[[str, int, int], None] | None = None) -> None:
         """Returns once the model is warm, or raises StartupError. Meanwhile calls `progress(stage, done, total)`."""
         check_config(config)
+        if config.node_rank:
+            raise StartupError("An Engine is node 0. Start the other nodes with `pronk serve --node-rank`.")
         self._children = Children(config, progress)
         self._stats = Stats()
         self._grammars: Grammars | None = None
@@ -173,16 +175,16 @@ class Engine:
         """Stops the engine, and returns the first reason given for that."""
         with self._accepting:
             reason = self._ended = self._ended or reason
-        self._children.kill()
+        self._children.kill(self.failure)
         return reason
 
     def _read(self) -> None:
         try:
             while True:
-                if isinstance(report := self._children.receive(), Report):
-                    self._stats = report.stats
-                    for output in report.outputs:
-                        self._deliver(output)
+                report = self._children.receive()
+                self._stats = report.stats
+                for output in report.outputs:
+                    self._deliver(output)
         except Exception as error:
             reason = self._end(str(error) or repr(error))
         self._stats = replace(self._stats, running=0, waiting=0, pages_in_use=0)

@@ -1,4 +1,4 @@
-"""What the caller's process and its children tell each other. Steps and their results are in `step.py`."""
+"""What the caller's process, its children and other nodes tell each other. Steps and their results are in `step.py`."""
 
 from msgspec import Struct
 
@@ -6,6 +6,8 @@ from pronk_engine.config import EngineConfig, SchedulingPolicy
 from pronk_engine.request import Output, SamplingParams
 from pronk_engine.stats import Stats
 from pronk_engine.step import Capacity
+
+PULSE_SECONDS = 0.5
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=True):
@@ -15,7 +17,7 @@ class _Message(Struct, frozen=True, array_like=True, tag=True):
 class StartRank(_Message, frozen=True):
     config: EngineConfig
     rank: int
-    rendezvous: str
+    rendezvous: str  # the path of a new file, or with several nodes the address of node 0
 
 
 class StartScheduler(_Message, frozen=True):
@@ -57,10 +59,20 @@ class Report(_Message, frozen=True):
     stats: Stats
 
 
+class Pulse(_Message, frozen=True):
+    """The scheduler runs, and is waiting for no step or has just had one's result. At most one in `PULSE_SECONDS`."""
+
+
+class Stop(_Message, frozen=True):
+    """A node's last word to another."""
+
+    failure: str | None  # None if node 0 was closed in good order
+
+
 class Failed(_Message, frozen=True):
     message: str
     traceback: str | None  # None for a StartupError, whose message is complete
 
 
 Command = Submit | Abort | UseTokenizer
-Event = Progress | Ready | Report | Failed
+Event = Progress | Ready | Report | Pulse | Stop | Failed

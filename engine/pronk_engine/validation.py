@@ -1,5 +1,6 @@
 """Checks a caller's config and requests, so that nothing it passes can crash a child process."""
 
+import re
 import reprlib
 from array import array
 from collections.abc import Iterable, Mapping, Sequence, Sized
@@ -17,6 +18,7 @@ from pronk_engine.step import Capacity
 _INT64_MAX = 2**63 - 1
 # Logits are scaled in float32. These bounds on the scales keep them finite.
 _MIN_SCALE, _MAX_SCALE = 1e-5, 1e5
+_HOST = r"(?a)[\w-]{1,63}(\.[\w-]{1,63})*\.?|[\da-fA-F]{0,4}(:[\da-fA-F]{0,4}){2,7}"
 
 _OPTIONAL_LIMITS = (
     "simulate_tp",
@@ -42,7 +44,8 @@ def check_config(config: EngineConfig) -> None:
     kinds = {"device": Device, "dtype": DType, "kv_cache_dtype": CacheDType, "load_format": LoadFormat}
     for field, choices in (kinds | {"scheduling_policy": SchedulingPolicy}).items():
         require(field, getattr(config, field) in get_args(choices), f"one of {', '.join(get_args(choices))}")
-    for field in ("tensor_parallel_size", *(name for name in _OPTIONAL_LIMITS if getattr(config, name) is not None)):
+    given_limits = (name for name in _OPTIONAL_LIMITS if getattr(config, name) is not None)
+    for field in ("tensor_parallel_size", "nnodes", "step_timeout", *given_limits):
         value = getattr(config, field)
         require(field, type(value) is int and 0 < value < 2**31, "a positive integer below 2**31")
     for field in ("enable_prefix_caching", "enforce_eager"):
@@ -50,6 +53,12 @@ def check_config(config: EngineConfig) -> None:
     for field in ("revision", "download_dir"):
         value = getattr(config, field)
         require(field, value is None or (type(value) is str and value != ""), "a string with something in it")
+    nodes, node, port = config.nnodes, config.node_rank, config.master_port
+    require("tensor_parallel_size", config.tensor_parallel_size % nodes == 0, f"a multiple of --nnodes {nodes}")
+    require("node_rank", type(node) is int and 0 <= node < nodes, f"from 0 to {nodes - 1} under --nnodes {nodes}")
+    require("master_port", type(port) is int and 0 < port < 2**16, "from 1 to 65535")
+    named = type(config.master_addr) is str and re.fullmatch(_HOST, config.master_addr) is not None
+    require("master_addr", named, "a host name or an IP address, without a port")
     seed = config.seed
     require("seed", seed is None or (type(seed) is int and 0 <= seed <= _INT64_MAX), "an integer from 0 to 2**63 - 1")
     share = config.gpu_memory_utilization

@@ -13,6 +13,7 @@ from pronk_engine.validation import check_config
 from pronk_server import flag_values, vllm_flags
 from pronk_server.bench.commands import commands
 from pronk_server.flag_values import CacheSpelling, context_length, token_count
+from pronk_server.headless import run_headless
 from pronk_server.options import GRACE_SECONDS, QUEUED_TOKENS, ServerOptions
 
 # Plain help, because rich's table cuts long flags short at 80 columns.
@@ -96,6 +97,13 @@ def serve(
     tensor_parallel_size: Annotated[
         int, Option("--tensor-parallel-size", "-tp", min=1, help="The ranks to split the model over.")
     ] = 1,
+    nnodes: Annotated[int, Option(min=1, help="The machines that those ranks are spread over.")] = 1,
+    node_rank: Annotated[int, Option(min=0, help="Which of them this is. Only node 0 serves HTTP.")] = 0,
+    master_addr: Annotated[str, Option(help="The address of node 0, on a network that you trust.")] = "127.0.0.1",
+    master_port: Annotated[int, Option(min=1, max=65535, help="The port at which the nodes meet there.")] = 29501,
+    step_timeout: Annotated[
+        int, Option(min=1, max=86400, help="The seconds that a rank may be stuck before the server fails.")
+    ] = 120,
     simulate_tp: Annotated[
         int | None, Option(min=1, help="Run rank 0 of this many alone. Needs --load-format dummy.")
     ] = None,
@@ -121,6 +129,7 @@ def serve(
     enable_chunked_prefill: CarriedSwitch = None,
     enable_prompt_tokens_details: CarriedSwitch = None,
     trust_remote_code: CarriedSwitch = None,
+    headless: CarriedSwitch = None,
     speculative_config: CarriedText = None,
     kv_transfer_config: CarriedText = None,
     block_size: Annotated[int | None, Option(hidden=True)] = None,
@@ -158,8 +167,15 @@ def serve(
             seed=seed,
             scheduling_policy=scheduling_policy,
             max_step_ms=max_step_ms,
+            step_timeout=step_timeout,
+            nnodes=nnodes,
+            node_rank=node_rank,
+            master_addr=master_addr,
+            master_port=master_port,
         )
         check_config(config)
+        if node_rank:
+            return run_headless(config, shutdown_timeout)
         options = ServerOptions(
             names=tuple(filter(None, served_model_name or ())),
             api_keys=flag_values.api_keys(api_key),

@@ -16,6 +16,7 @@ _UNNEEDED = {
     "enable_chunked_prefill": "long prompts are always read in chunks",
     "enable_prompt_tokens_details": "usage always has cached_tokens",
     "trust_remote_code": "no code from a checkpoint is ever run",
+    "headless": "node 0 serves HTTP, and no other does",
 }
 # Each with the one value that asks for nothing, and what any other asks for.
 _UNSUPPORTED = {
@@ -83,6 +84,8 @@ def review(flags: Mapping[str, Any]) -> None:
             raise StartupError(f"{_flag(name)} {advice}: Pronk has no {feature}.")
     if flags["enable_expert_parallel"] and max(flags["tensor_parallel_size"], flags["simulate_tp"] or 1) > 1:
         raise StartupError("--enable-expert-parallel cannot be used: Pronk splits each expert over all the ranks.")
+    if flags["headless"] and not flags["node_rank"]:
+        raise StartupError("--headless needs a --node-rank of 1 or more: node 0 always serves HTTP.")
     for name, reason in _UNNEEDED.items():
         if flags[name] is not None:
             log.info("%s has no effect: %s", _flag(f"no_{name}" if flags[name] is False else name), reason)

@@ -16,8 +16,8 @@ from pronk_engine.runner.runner import Runner
 from pronk_engine.scheduler import Scheduler
 
 
-def make_runner(model, rank=0, **options):
-    return Runner(EngineConfig(str(model), **{"device": "cpu"} | options), rank, "", lambda stage, done, total: None)
+def make_runner(model, rank=0, rendezvous="", **options):
+    return Runner(EngineConfig(str(model), **{"device": "cpu"} | options), rank, rendezvous, lambda *progress: None)
 
 
 class ThreadGroup(Group):
@@ -52,7 +52,7 @@ class ThreadRanks:
 
     def __init__(self, model, ranks, **options):
         board, barrier = [None] * ranks, threading.Barrier(ranks, timeout=60)
-        with patch.object(loading, "DistributedGroup", lambda rank, *_: ThreadGroup(rank, board, barrier)):
+        with patch.object(loading, "join_group", lambda _, rank, *__: ThreadGroup(rank, board, barrier)):
             self.runners = [make_runner(model, rank, tensor_parallel_size=ranks, **options) for rank in range(ranks)]
         self.capacity = self.runners[0].capacity
 

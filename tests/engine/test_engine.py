@@ -293,6 +293,13 @@ def test_the_most_extreme_valid_sampling_runs(engine: Engine) -> None:
         ({"gpu_memory_utilization": math.nan}, "--gpu-memory-utilization"),
         ({"dtype": "int8"}, "--dtype"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype"),
+        ({"step_timeout": 0}, "--step-timeout"),
+        ({"nnodes": 0}, "--nnodes"),
+        ({"nnodes": 2, "tensor_parallel_size": 3}, "--tensor-parallel-size"),
+        ({"node_rank": 1}, "--node-rank"),
+        ({"master_port": 2**16}, "--master-port"),
+        ({"master_addr": "10.0.0.1:29501"}, "--master-addr"),
+        ({"master_addr": "a..b"}, "--master-addr"),
         ({"simulate_tp": 4, "load_format": "auto"}, "--load-format"),
         ({"simulate_tp": 4, "tensor_parallel_size": 2}, "--tensor-parallel-size"),
     ],
@@ -338,6 +345,28 @@ def test_a_killed_child_fails_open_requests_and_leaves_no_process(config, module
             submit(engine, [1], SHORT)
         eventually(lambda: children() == before)
         assert is_idle(engine)
+
+
+@pytest.mark.parametrize(("module", "ranks"), [("runner.rank", 2), ("scheduler.process", 1)])
+def test_a_stuck_child_fails_the_engine_but_idleness_and_a_slow_caller_do_not(config, module: str, ranks: int) -> None:
+    before = children()
+    with Engine(replace(config, tensor_parallel_size=ranks, step_timeout=2)) as engine:
+        if ranks == 1:
+            time.sleep(3.5)
+        else:
+            engine.submit([1], replace(SHORT, max_tokens=1), lambda output: time.sleep(3.5))
+        assert len(engine.generate([[1]], SHORT)[0].tokens) == 4
+        _, active = submit(engine, [1], ENDLESS)
+        assert active.get(timeout=PATIENCE).token is not None
+
+        max(running(module, children() - before), key=lambda process: process.pid).suspend()
+
+        with pytest.raises(EngineError, match="stuck for 2 s"):
+            for _ in range(10 * PATIENCE):  # arrivals keep the scheduler reporting, which is no progress
+                submit(engine, [2], SHORT)
+                time.sleep(0.1)
+        assert last_of(active).error == engine.failure
+        eventually(lambda: children() == before)
 
 
 def test_close_fails_open_requests_and_leaves_no_process(config: EngineConfig) -> None:

@@ -6,6 +6,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from tests.server.client import Client, eventually
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -25,15 +27,25 @@ class Server(Client):
 
 
 @contextmanager
-def pronk_serve(folder, model, *flags):
-    """Yields as soon as the server listens."""
-    log = folder / "log"
+def pronk_process(log, model, *flags):
     command = [PRONK, "serve", str(model), "--device", "cpu", "--port", "0", *flags]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
         try:
-            assert eventually(lambda: "/health" in log.read_text()), log.read_text()
-            url = re.search(r"http://127\.0\.0\.1:\d+", log.read_text())[0]
-            with Server(url, str(model), process, log) as server:
-                yield server
+            yield process
         finally:
             process.terminate()
+
+
+@contextmanager
+def pronk_serve(folder, model, *flags):
+    """Yields as soon as the server listens."""
+    log = folder / "log"
+    with pronk_process(log, model, *flags) as process:
+        assert eventually(lambda: "/health" in log.read_text()), log.read_text()
+        url = re.search(r"http://127\.0\.0\.1:\d+", log.read_text())[0]
+        with Server(url, str(model), process, log) as server:
+            yield server
+
+
+def all_ended(processes):
+    return not psutil.wait_procs(processes, timeout=30)[1]

@@ -18,7 +18,7 @@ from pronk_engine.hub import fetch_metadata
 from tests.engine.checkpoints import load_reference, reference_logprobs, tiny_minimax, write_checkpoint, write_fp8_twin
 from tests.server.client import CHAT, COMPLETIONS, HELLO, SMOLLM2, eventually
 from tests.server.markup import vocabulary
-from tests.server.process import GRANITE, pronk_serve
+from tests.server.process import GRANITE, all_ended, pronk_serve
 
 CONVERSATIONS = [
     [{"role": "user", "content": "What is the capital of France?"}],
@@ -50,10 +50,6 @@ def greedy_replies(server):
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(ask, CONVERSATIONS))
-
-
-def all_ended(processes):
-    return not psutil.wait_procs(processes, timeout=30)[1]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,6 +1,5 @@
 """One rank's view of the tensor-parallel group."""
 
-import os
 from collections.abc import Sequence
 
 import torch
@@ -71,16 +70,11 @@ class Group:
 
 
 class DistributedGroup(Group):
-    """Real ranks on one machine, a process each: NCCL on GPUs and gloo on CPUs."""
+    """Real ranks, a process each, in the process group that `join_group` has formed."""
 
-    def __init__(self, rank: int, size: int, rendezvous: str, device: torch.device) -> None:
+    def __init__(self, rank: int, size: int, device: torch.device) -> None:
         super().__init__(rank, size)
         self.device, self.token_rank = device, rank
-        # Otherwise both listen on the machine's outward address.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=size)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         dist.all_reduce(x)

@@ -36,7 +36,7 @@ class Device:
 
 def claim_device(config: EngineConfig, rank: int) -> Device:
     """Makes this process use its share of the cores, and its GPU if it has one."""
-    ranks = config.tensor_parallel_size
+    ranks = config.ranks_per_node
     hopper = torch.cuda.is_available() and torch.cuda.get_device_capability(0) == HOPPER
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     if config.device == "cpu" or (config.device == "auto" and not hopper):
@@ -47,14 +47,15 @@ def claim_device(config: EngineConfig, rank: int) -> Device:
         raise StartupError("--device cuda needs a Hopper GPU, such as an H100 or H200, and torch sees none.")
     if config.dtype == "float32":
         raise StartupError("The GPU kernels take bfloat16. For --dtype float32, pass --device cpu.")
-    index, sharers = rank, 1
+    index, sharers = rank % ranks, 1
     if os.environ.get("PRONK_SHARE_GPU"):
         # For testing tensor parallelism on one card. NCCL allows that only if the ranks seem to be on different hosts.
         os.environ["NCCL_HOSTID"] = f"rank{rank}"
-        index, sharers = 0, ranks
+        index, sharers = 0, config.tensor_parallel_size
     elif ranks > torch.cuda.device_count():
         raise StartupError(
-            f"--tensor-parallel-size {ranks} needs as many GPUs; torch sees {torch.cuda.device_count()}."
+            f"--tensor-parallel-size {config.tensor_parallel_size} needs {ranks} GPUs on this machine; "
+            f"torch sees {torch.cuda.device_count()}."
         )
     torch.cuda.set_device(index)
     free, total = torch.cuda.mem_get_info()

@@ -1,5 +1,7 @@
 """Builds a rank's model. Whatever can be refused is refused before the download, or failing that before the read."""
 
+import hashlib
+
 import torch
 
 from pronk_engine.cache import Cache
@@ -8,7 +10,8 @@ from pronk_engine.errors import StartupError
 from pronk_engine.hub import Progress, fetch_weights
 from pronk_engine.models.model import Model
 from pronk_engine.models.release import Release
-from pronk_engine.parallel.group import DistributedGroup, Group
+from pronk_engine.parallel.group import Group
+from pronk_engine.parallel.join import check_alike, join_group
 from pronk_engine.runner.capacity import cache_room, fit_capacity, wanted_capacity
 from pronk_engine.runner.device import GIB, Device
 from pronk_engine.weights.reader import Tally, Weights
@@ -30,8 +33,11 @@ def load_model(
     if config.load_format != "dummy":
         source = Checkpoint(fetch_weights(config.model, progress, config.revision, config.download_dir))
         size = rehearse(config, release, source, group, device).size
+    if config.nnodes > 1:
+        check_alike(config, rendezvous, _facts(release, source, device))
+        progress("Waiting for the other nodes' ranks", 0, 0)
     if config.tensor_parallel_size > 1:
-        group = DistributedGroup(rank, group.size, rendezvous, device.place)
+        group = join_group(config, rank, rendezvous, device.place)
     tally = Tally(lambda done: progress("Loading weights (MiB)", done >> 20, size >> 20))
     cache = Cache(device.page_size, device.dtype, device.place, config.kv_cache_dtype == "fp8")
     weights = Weights(source, group, device.place, device.dtype, device.is_gpu, tally)
@@ -55,3 +61,12 @@ def rehearse(config: EngineConfig, release: Release, source: Source, group: Grou
     sampler_bytes = 8 * wanted.vocab_size * wanted.max_num_seqs  # a bias and a count for each token and slot
     fit_capacity(wanted, config, cache, cache_room(device, weights.tally.size + sampler_bytes))
     return weights.tally
+
+
+def _facts(release: Release, source: Source, device: Device) -> dict[str, str]:
+    """What the same flags may still leave different on another machine."""
+    return {
+        "the device": str(device),
+        "the hash of config.json": hashlib.sha256(release.config.to_json_string().encode()).hexdigest()[:12],
+        "the hash of the weights": source.sample_hash() if isinstance(source, Checkpoint) else "dummy",
+    }

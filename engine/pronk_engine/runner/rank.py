@@ -21,7 +21,7 @@ def main(parent: Channel, peers: list[Channel]) -> None:
     launched: Queue[Callable[[], StepResult]] = Queue()
 
     def progress(stage: str, done: int, total: int) -> None:
-        if reports:
+        if start.rank % start.config.ranks_per_node == 0:
             parent.send(Progress(stage, done, total))
 
     def collect() -> None:

@@ -11,7 +11,18 @@ from pronk_engine.channel import Channel, stay_awake
 from pronk_engine.child import calm_collector, run_child
 from pronk_engine.errors import InvalidRequest
 from pronk_engine.grammar import Constraint, Grammars
-from pronk_engine.messages import Abort, Command, Progress, Ready, Report, StartScheduler, Submit, UseTokenizer
+from pronk_engine.messages import (
+    PULSE_SECONDS,
+    Abort,
+    Command,
+    Progress,
+    Pulse,
+    Ready,
+    Report,
+    StartScheduler,
+    Submit,
+    UseTokenizer,
+)
 from pronk_engine.request import Output
 from pronk_engine.scheduler.calibration import calibrate
 from pronk_engine.scheduler.compiler import Compiler
@@ -32,6 +43,7 @@ class Loop:
         )
         self.compiler = Compiler()
         self.reported = self.scheduler.stats
+        self.pulse_due = 0.0
         calm_collector()
         caller.send(Ready(None))
 
@@ -45,17 +57,32 @@ class Loop:
         while True:
             if patience:
                 stay_awake(selector, seconds=patience)
-            elif self.capacity.steps_in_flight > 1:  # otherwise the model needs every core
-                stay_awake(selector)
+            else:
+                self._wait(selector)
             # Read what has piled up, so that it can join one step, but no more than a step could admit.
-            for count in range(self.capacity.max_num_seqs):
-                if not (ready := selector.select(0 if count or patience else None)):
+            for _ in range(self.capacity.max_num_seqs):
+                if not (ready := selector.select(0)):
                     break
                 min(key.data for key, _ in ready)[1]()
             while not (patience := self.scheduler.patience) and (step := self.scheduler.plan()) is not None:
                 self._broadcast(step)
                 self._send_masks()
             self._report([])
+
+    def _wait(self, selector: selectors.BaseSelector) -> None:
+        """Returns when there is something to read."""
+        if self.capacity.steps_in_flight > 1:  # otherwise the model needs every core
+            stay_awake(selector)
+        while True:
+            if not self.scheduler.busy:
+                self._pulse()
+            if selector.select(PULSE_SECONDS):
+                return
+
+    def _pulse(self) -> None:
+        if (now := time.monotonic()) >= self.pulse_due:
+            self.caller.send(Pulse())
+            self.pulse_due = now + PULSE_SECONDS
 
     def _time(self, step: Step) -> float:
         started = time.monotonic()
@@ -66,6 +93,7 @@ class Loop:
     def _complete(self) -> None:
         self._report(self.scheduler.complete(self.ranks[0].receive(StepResult)))
         self._send_masks()
+        self._pulse()
 
     def _obey(self) -> None:
         for command in self.caller.receive(list[Command]):

@@ -71,6 +71,11 @@ class Scheduler:
         )
 
     @property
+    def busy(self) -> bool:
+        """Whether a step is in flight."""
+        return bool(self._in_flight)
+
+    @property
     def patience(self) -> float:
         """The seconds for which `plan` is best left uncalled, so that later arrivals can still join the step."""
         if not 0 < len(self._in_flight) < self.capacity.steps_in_flight:

@@ -1,5 +1,6 @@
 """Where tensors come from: a folder of safetensors files, or a random generator."""
 
+import hashlib
 import json
 import math
 import re
@@ -47,8 +48,8 @@ class Checkpoint:
     """A release's files. Opening one reads only the headers, and checks that each file is as long as they say."""
 
     def __init__(self, folder: Path) -> None:
-        self.files = {}
-        for path in _shards(folder):
+        self.files, self.shards = {}, _shards(folder)
+        for path in self.shards:
             if not path.is_file():
                 raise StartupError(f"The shard {path} is missing. Download the model again.")
             try:
@@ -70,6 +71,15 @@ class Checkpoint:
     def fill(self, piece: Piece, out: Tensor) -> None:
         index = tuple(slice(axis.start, axis.stop) for axis in piece.part)
         out.copy_(self.files[piece.name].get_slice(piece.name)[index])
+
+    def sample_hash(self) -> str:
+        """Of the last 64 KiB of each shard. That tells one release from another, without reading either."""
+        digest = hashlib.sha256()
+        for path in self.shards:
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - 2**16))
+                digest.update(file.read())
+        return digest.hexdigest()[:12]
 
 
 def _shards(folder: Path) -> list[Path]:
