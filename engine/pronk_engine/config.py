@@ -34,6 +34,7 @@ class EngineConfig(Struct, frozen=True):
     block_size: int | None = None  # tokens in a page; the device decides that, so any other value is refused
     scheduling_policy: SchedulingPolicy = "shortest"
     max_step_ms: int | None = None  # how long a step that holds up other requests may be planned to take
+    enable_expert_parallel: bool = False  # a rank holds some experts whole, and not a slice of each
     step_timeout: int = 120  # seconds for which a rank or the scheduler may be stuck before the engine fails
     nnodes: int = 1  # the machines that the ranks are spread over, evenly and in order
     node_rank: int = 0

@@ -97,7 +97,15 @@ def serve(
     tensor_parallel_size: Annotated[
         int, Option("--tensor-parallel-size", "-tp", min=1, help="The ranks to split the model over.")
     ] = 1,
-    nnodes: Annotated[int, Option(min=1, help="The machines that those ranks are spread over.")] = 1,
+    enable_expert_parallel: Annotated[
+        bool,
+        Option(
+            "--enable-expert-parallel/--no-enable-expert-parallel",
+            "-ep",
+            help="Give each rank some experts whole, and not a slice of each.",
+        ),
+    ] = False,
+    nnodes: Annotated[int, Option(min=1, help="The machines that the ranks are spread over.")] = 1,
     node_rank: Annotated[int, Option(min=0, help="Which of them this is. Only node 0 serves HTTP.")] = 0,
     master_addr: Annotated[str, Option(help="The address of node 0, on a network that you trust.")] = "127.0.0.1",
     master_port: Annotated[int, Option(min=1, max=65535, help="The port at which the nodes meet there.")] = 29501,
@@ -135,9 +143,6 @@ def serve(
     block_size: Annotated[int | None, Option(hidden=True)] = None,
     data_parallel_size: Annotated[int, Option("--data-parallel-size", "-dp", hidden=True)] = 1,
     pipeline_parallel_size: Annotated[int, Option("--pipeline-parallel-size", "-pp", hidden=True)] = 1,
-    enable_expert_parallel: Annotated[
-        bool, Option("--enable-expert-parallel/--no-enable-expert-parallel", "-ep", hidden=True)
-    ] = False,
 ) -> None:
     """Serve MODEL over OpenAI's HTTP API. TOKENS may be written as 32k (32,000) or 32K (32,768)."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
@@ -155,6 +160,7 @@ def serve(
             kv_cache_dtype=cache_dtype,
             load_format=load_format,
             tensor_parallel_size=tensor_parallel_size,
+            enable_expert_parallel=enable_expert_parallel,
             simulate_tp=simulate_tp,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,

@@ -47,7 +47,7 @@ SETTINGS = {"token_normalize_func": _dashed, "allow_extra_args": True}
 HELP = (
     f"\b\nThese flags of vLLM's are accepted, and not needed:{_listed(*_UNNEEDED)}\n\n"
     "\b\nThese are refused, unless they ask for what Pronk does anyway:"
-    f"{_listed(*_UNSUPPORTED, 'enable_expert_parallel', 'block_size')}"
+    f"{_listed(*_UNSUPPORTED, 'block_size')}"
 )
 
 
@@ -82,8 +82,6 @@ def review(flags: Mapping[str, Any]) -> None:
         if flags[name] != neutral:
             advice = "cannot be used" if neutral is None else f"must be {neutral}"
             raise StartupError(f"{_flag(name)} {advice}: Pronk has no {feature}.")
-    if flags["enable_expert_parallel"] and max(flags["tensor_parallel_size"], flags["simulate_tp"] or 1) > 1:
-        raise StartupError("--enable-expert-parallel cannot be used: Pronk splits each expert over all the ranks.")
     if flags["headless"] and not flags["node_rank"]:
         raise StartupError("--headless needs a --node-rank of 1 or more: node 0 always serves HTTP.")
     for name, reason in _UNNEEDED.items():

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
 DUMMIES = {
     "glm": (releases.glm(num_hidden_layers=4), 4, "auto"),
     "glm-tp8-fp8-cache": (releases.glm(num_hidden_layers=4), 8, "fp8"),
+    "glm-ep4": (releases.glm(num_hidden_layers=4), 4, "auto"),
     "minimax": (releases.minimax(num_hidden_layers=3), 4, "auto"),
     "minimax-tp8-fp8-cache": (releases.minimax(num_hidden_layers=3), 8, "fp8"),
     "granite": (releases.GRANITE | {"num_hidden_layers": 2}, 1, "auto"),
@@ -41,6 +42,7 @@ def test_graphs_change_nothing_and_nothing_compiles_after_start(name, tmp_path, 
     raw, ranks, cache = DUMMIES[name]
     (tmp_path / "config.json").write_text(json.dumps(raw))
     options = {"load_format": "dummy", "simulate_tp": ranks, "max_num_seqs": 40, "num_gpu_blocks_override": 2000}
+    options["enable_expert_parallel"] = "-ep" in name
     batches = [[1], [2, 17], [300, 2, 65, 1000], [2500], [5001, 3], [20_000], range(1, 40), range(200, 650, 10)]
     batches += [[2701, 70, 3003, 1, 2500, 2999]]  # masked, with gathered tokens between
 
@@ -104,14 +106,14 @@ def test_the_turn_after_a_prompt_of_whole_pages_starts_from_its_end(tmp_path):
     assert gap(second.logprobs, exact.logprobs[-41:-1]) < 0.06
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_two_nccl_ranks_on_one_card_agree_with_one_rank(fp8, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("fp8", "expert_parallel"), [(False, False), (True, False), (True, True)])
+def test_two_nccl_ranks_on_one_card_agree_with_one_rank(fp8, expert_parallel, tmp_path, monkeypatch):
     monkeypatch.setenv("PRONK_SHARE_GPU", "1")
     plain = write_checkpoint(tmp_path / "plain", SMALL_GLM)
     folder = write_fp8_twin(plain, tmp_path / "fp8") if fp8 else plain
     # The prompt's first chunk is masked, with heads split. The rest is gathered, with tokens split.
     limits = {"max_num_batched_tokens": 1024, "max_num_seqs": 1, "num_gpu_blocks_override": 16}
-    limits["kv_cache_dtype"] = "fp8" if fp8 else "auto"
+    limits |= {"kv_cache_dtype": "fp8" if fp8 else "auto", "enable_expert_parallel": expert_parallel}
 
     def run(ranks, prompt):
         with Engine(EngineConfig(str(folder), device="cuda", tensor_parallel_size=ranks, **limits)) as engine:

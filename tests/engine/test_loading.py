@@ -3,6 +3,7 @@ import itertools
 import json
 import math
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -85,6 +86,19 @@ def test_every_tensor_of_the_glm_release_is_read_or_knowingly_skipped(glm_files,
     preset = Release.find("glm-5.3-flash")
     dummy = rehearse(EngineConfig(""), preset, preset.dummy(), last, H200)
     assert (dummy.names, dummy.size) == (tally.names, tally.size)
+
+
+def test_expert_parallel_ranks_read_each_expert_of_the_glm_release_whole_and_once(glm_files):
+    config, release, readers = EngineConfig("", enable_expert_parallel=True), Release.find(str(glm_files)), Counter()
+
+    for rank in range(4):
+        table = Table(glm_files / "tensors.tsv")
+        rehearse(config, release, table, Group(rank, 4), H200)
+        pieces = [piece for name, piece in table.pieces.items() if ".experts." in name]
+        assert all(part == tuple(map(range, shape)) for _, shape, part in pieces)
+        readers.update(piece.name for piece in pieces)
+
+    assert readers == {name: 1 for name in table.names if ".experts." in name and ".layers.45." not in name}
 
 
 def test_the_preset_agrees_with_the_release(glm_files):

@@ -175,7 +175,7 @@ def test_mxfp8_weights_kept_in_8_bits_as_on_a_gpu_match_transformers(tmp_path, m
     plain = write_checkpoint(tmp_path / "plain", raw)
     folder = write_fp8_twin(plain, tmp_path / "mxfp8")
     monkeypatch.setattr(Device, "page_size", 128)
-    monkeypatch.setattr(loading, "Weights", lambda *fields: Weights(*fields[:4], True, *fields[5:]))
+    monkeypatch.setattr(loading, "Weights", lambda *fields, **more: Weights(*fields[:4], True, *fields[5:], **more))
     engine = InProcess(folder)
 
     [reply] = engine.generate([random_tokens(400)], 3, prompt_logprobs=0)

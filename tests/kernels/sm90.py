@@ -38,8 +38,10 @@ MODELS = {
     "glm-tp4": (releases.glm(num_hidden_layers=4), 4),
     "glm-tp8": (releases.glm(num_hidden_layers=4), 8),
     "glm-tp4-fp8-cache": (releases.glm(num_hidden_layers=4), 4, True),
+    "glm-ep4": (releases.glm(num_hidden_layers=4), 4, False, True),
     "minimax-tp4": (releases.minimax(num_hidden_layers=3), 4),
     "minimax-tp8-fp8-cache": (releases.minimax(num_hidden_layers=3), 8, True),
+    "minimax-ep4": (releases.minimax(num_hidden_layers=3), 4, False, True),
     "smollm2": (releases.SMOLLM2 | {"num_hidden_layers": 1}, 1),
     "llama-8b": (releases.LLAMA_8B | {"num_hidden_layers": 1}, 1),
     "granite": (releases.GRANITE | {"num_hidden_layers": 1}, 1),
@@ -79,12 +81,12 @@ def resources(kernel):
     return {"registers": registers, "stack": stack, "shared": kernel.metadata.shared}
 
 
-def run_model(raw, ranks, fp8_cache=False):
+def run_model(raw, ranks, fp8_cache=False, expert_parallel=False):
     meta, release = torch.device("meta"), Release.parse(raw, {})
     capacity = wanted_capacity(EngineConfig(""), release, Device(torch.device("cuda"), torch.bfloat16, 0))
     cache = Cache(capacity.page_size, torch.bfloat16, meta, fp8_cache)
-    source = release.dummy()
-    model = release.architecture(release.config, Weights(source, Group(0, ranks), meta, torch.bfloat16, True), cache)
+    weights = Weights(release.dummy(), Group(0, ranks), meta, torch.bfloat16, True, expert_parallel=expert_parallel)
+    model = release.architecture(release.config, weights, cache)
     cache.allocate(2, 2)
     sampler = Sampler(2, capacity.vocab_size, meta)
     table = torch.empty(2, capacity.max_model_len // capacity.page_size, dtype=torch.int32, device=meta)

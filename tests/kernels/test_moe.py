@@ -93,6 +93,24 @@ def test_experts(tokens, n, top_k, hidden, width, formats, skewed):
 
 
 @pytest.mark.parametrize(
+    ("tokens", "n", "top_k", "hidden", "width", "formats"),
+    [
+        (1, 99, 4, 256, 128, "88"),
+        (37, 3, 4, 256, 128, "88"),
+        (9, 3, 4, 256, 128, "mm"),
+        *(real(tokens, 73, 9, 4096, 2048, "88") for tokens in (1, 17, 64, 1001)),
+        *(real(tokens, 33, 5, 6144, 3072, "mm") for tokens in (1, 64, 1001)),
+    ],
+)
+def test_choices_that_are_another_ranks_add_nothing(tokens, n, top_k, hidden, width, formats):
+    chosen = torch.rand(tokens, 4 * n, device=DEVICE).topk(top_k).indices.int()
+    chosen[0] = torch.arange(n - 1, n - 1 + top_k).roll(1)  # one of them at least is this rank's
+    routes = Routes(chosen.where(chosen < n, -1), torch.rand(tokens, top_k, device=DEVICE))
+
+    check(randn(tokens, hidden), routes, *layer(n, hidden, width, formats), CLAMPED)
+
+
+@pytest.mark.parametrize(
     ("tokens", "n", "hidden"), [(2, 99, 256), (9, 3, 256), (230, 3, 256), *(real(t, 288, 4096) for t in (1, 64, 1001))]
 )
 def test_rows_that_are_quantised_already(tokens, n, hidden, monkeypatch):

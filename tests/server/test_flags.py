@@ -71,7 +71,7 @@ def test_a_command_line_for_vllm_is_carried_over(serve):
         "a/b --served-model-name one two --api_key k1 k2 --api-key=k3 -tp 2 -dp 1 --pipeline-parallel-size 1 "
         "--max_model_len=32K --max-num-batched-tokens 1.5k --no_enable_prefix_caching --kv-cache-dtype fp8_e4m3 "
         "--seed 7 --revision v1_0 --download-dir my_models --shutdown-timeout 0 --generation-config vllm "
-        "--max-num-queued-reqs 8 --max-num-queued-tokens 1M --block-size 128 --no-enable-expert-parallel "
+        "--max-num-queued-reqs 8 --max-num-queued-tokens 1M --block-size 128 --enable-expert-parallel "
         """--allowed-origins '["https://A.example:8443"]' --default-chat-template-kwargs '{"a_b": false}'"""
     )
 
@@ -86,6 +86,7 @@ def test_a_command_line_for_vllm_is_carried_over(serve):
         revision="v1_0",
         download_dir="my_models",
         block_size=128,
+        enable_expert_parallel=True,
     )
     assert started.options == ServerOptions(
         names=("one", "two"),
@@ -106,7 +107,7 @@ def test_the_model_may_follow_its_flags(serve):
 
 
 def test_other_words_for_what_pronk_does(serve):
-    config = serve("a/b --kv-cache-dtype bfloat16 --max-model-len -1 --enable-expert-parallel").config
+    config = serve("a/b --kv-cache-dtype bfloat16 --max-model-len -1").config
 
     assert config == EngineConfig("a/b", dtype="bfloat16")
 
@@ -130,7 +131,6 @@ def test_each_unneeded_flag_logs_one_line_and_changes_nothing(serve, caplog):
         "--kv-transfer-config {}",
         "--data-parallel-size 2",
         "--pipeline-parallel-size 2",
-        "--enable-expert-parallel -tp 2",
         "--headless",
         "--node-rank 2 --nnodes 2 -tp 2",
         "--nnodes 2",

@@ -65,10 +65,11 @@ def begun_stream(server, tokens):
 
 
 def test_two_nodes_equal_transformers_and_drain_together(tmp_path, model, port):
-    prompt = random_tokens(530)  # enough to be split among the ranks
-    with two_nodes(tmp_path, model, port, "-tp", "4", "--shutdown-timeout", "200") as (server, node, log, children):
+    prompt = random_tokens(530, seed=3)  # enough to be split among the ranks
+    flags = "-tp", "4", "--enable-expert-parallel", "--shutdown-timeout", "200"
+    with two_nodes(tmp_path, model, port, *flags) as (server, node, log, children):
         fields = {"echo": True, "logprobs": 0, "ignore_eos": True, "return_token_ids": True, "max_tokens": 4}
-        (choice,) = server.http.post(COMPLETIONS, json=fields | {"prompt": prompt}).json()["choices"]
+        (choice,) = server.http.post(COMPLETIONS, json=fields | {"prompt": prompt, "temperature": 0}).json()["choices"]
         listening = {
             connection.laddr.ip
             for process in (psutil.Process(server.process.pid), psutil.Process(node.pid), *children)

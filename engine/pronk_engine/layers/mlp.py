@@ -1,4 +1,4 @@
-"""SwiGLU MLPs, dense and with routed experts. Each rank holds a slice of the inner width."""
+"""SwiGLU MLPs, dense and with routed experts. Each rank holds a slice of the inner width, or some experts whole."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pronk_engine.errors import StartupError
+from pronk_engine.parallel.experts import Placement
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Piece
@@ -59,13 +60,18 @@ class Moe:
     def __init__(
         self, weights: Weights, gate: Piece, router: Router, mlps: Sequence[MlpPieces], form: Swiglu = PLAIN
     ) -> None:
-        """`gate` scores the experts. A shared expert comes last in `mlps`."""
+        """`gate` scores the experts. A shared expert comes last in `mlps`, which `weights.of_experts` has named."""
 
         def stack(pieces: list[Piece]) -> Matrix:
             values, scales = weights.matrix(*pieces)
             shape = (len(mlps), -1, values.shape[-1])
             return Matrix(values.view(shape), None if scales is None else scales.unflatten(0, shape[:2]))
 
+        self.placement = None
+        if weights.expert_parallel and weights.group.size > 1:
+            self.placement = Placement(weights.group, len(mlps) - router.shared, router.shared, weights.device)
+            weights.leave(piece for mlp in mlps for piece in mlp)
+            mlps = [mlps[expert] for expert in self.placement.held]
         self.gate = weights.tensor(gate) if router.terms == 1 else _terms(weights, gate, router.terms)
         self.router = router
         self.gate_up = stack([piece for mlp in mlps for piece in (mlp.gate, mlp.up)])
@@ -77,5 +83,6 @@ class Moe:
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
         routes = route(float32_linear(x.plain, self.gate), self.router, share.live)
-        rows, all_routes = share.gather_matrix(x.narrowest, *routes)
-        return share.reduce(experts(rows.values, Routes(*all_routes), self.gate_up, self.down, self.form, rows.scales))
+        rows, (chosen, weights) = share.gather_matrix(x.narrowest, *routes)
+        routes = Routes(self.placement.own(chosen) if self.placement else chosen, weights)
+        return share.reduce(experts(rows.values, routes, self.gate_up, self.down, self.form, rows.scales))

@@ -165,7 +165,7 @@ def _moe(config: Any, weights: Weights) -> Moe:
     bias = weights.vector("gate.e_score_correction_bias", count, torch.float32)
     router = Router(config.num_experts_per_tok, bias, float(config.routed_scaling_factor), shared=True)
     names = [*(f"experts.{index}" for index in range(count)), "shared_experts"]
-    mlps = [MlpPieces.named(weights[name], hidden, config.moe_intermediate_size) for name in names]
+    mlps = [MlpPieces.named(weights.of_experts[name], hidden, config.moe_intermediate_size) for name in names]
     return Moe(weights, weights.whole("gate", count, hidden), router, mlps, Swiglu(config.swiglu_limit))
 
 

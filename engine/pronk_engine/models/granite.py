@@ -26,7 +26,7 @@ class GraniteMoe(Llama):
     def mlp(self, config: Any, layer: Weights) -> Sublayer:
         weights, count = layer["block_sparse_moe"], config.num_local_experts
         hidden, width = config.hidden_size, config.intermediate_size
-        mine = weights.group.share(width, "expert channels")
+        mine = weights.of_experts.group.share(width, "expert channels")
         gate_up, down = (count, 2 * width, hidden), (count, hidden, width)
         mlps = [
             MlpPieces(

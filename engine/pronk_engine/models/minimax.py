@@ -81,8 +81,9 @@ def _moe(config: Any, weights: Weights, form: Swiglu) -> Moe:
     bias = weights.vector("e_score_correction_bias", count, torch.float32)
     terms = torch.float32.itemsize // weights.dtype.itemsize  # the release keeps its routers in float32
     router = Router(config.num_experts_per_tok, bias, float(config.routed_scaling_factor), shared=True, terms=terms)
-    mlps = [MlpPieces.named(weights[f"experts.{index}"], hidden, width, ("w1", "w3", "w2")) for index in range(count)]
-    mlps.append(MlpPieces.named(weights["shared_experts"], hidden, width))
+    inner = weights.of_experts
+    mlps = [MlpPieces.named(inner[f"experts.{index}"], hidden, width, ("w1", "w3", "w2")) for index in range(count)]
+    mlps.append(MlpPieces.named(inner["shared_experts"], hidden, width))
     return Moe(weights, weights.whole("gate", count, hidden), router, mlps, form)
 
 

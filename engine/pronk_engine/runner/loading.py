@@ -40,14 +40,16 @@ def load_model(
         group = join_group(config, rank, rendezvous, device.place)
     tally = Tally(lambda done: progress("Loading weights (MiB)", done >> 20, size >> 20))
     cache = Cache(device.page_size, device.dtype, device.place, config.kv_cache_dtype == "fp8")
-    weights = Weights(source, group, device.place, device.dtype, device.is_gpu, tally)
+    weights = Weights(
+        source, group, device.place, device.dtype, device.is_gpu, tally, expert_parallel=config.enable_expert_parallel
+    )
     return release.architecture(release.config, weights, cache), cache, group, size
 
 
 def rehearse(config: EngineConfig, release: Release, source: Source, group: Group, device: Device) -> Tally:
     """Builds the model from headers alone, and checks that it uses every tensor and can fit, with its cache."""
     meta = torch.device("meta")
-    weights = Weights(source, group, meta, device.dtype, device.is_gpu)
+    weights = Weights(source, group, meta, device.dtype, device.is_gpu, expert_parallel=config.enable_expert_parallel)
     cache = Cache(device.page_size, device.dtype, meta, config.kv_cache_dtype == "fp8")
     model = release.architecture(release.config, weights, cache)
     weights.check_all_read(model.skipped)

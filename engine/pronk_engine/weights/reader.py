@@ -1,7 +1,7 @@
 """Gives a layer's constructor its shard of the weights, by the release's own tensor names."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -40,9 +40,15 @@ class Weights:
     for_gpu: bool  # even on the meta device. The CPU has no FP8 arithmetic, so its weights are widened
     tally: Tally = field(default_factory=Tally)
     prefix: str = ""
+    expert_parallel: bool = False
 
     def __getitem__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    @property
+    def of_experts(self) -> "Weights":
+        """For naming an expert's pieces. Expert parallelism leaves them whole."""
+        return replace(self, group=Group()) if self.expert_parallel else self
 
     def piece(self, name: str, shape: Sequence[int], *part: range) -> Piece:
         """`part` of a tensor's leading axes, and the whole of the rest."""
@@ -87,6 +93,10 @@ class Weights:
             _check_exponents(pieces, exponents)
             return Matrix(codes, mx.pack_exponents(exponents))
         return Matrix(self.tensor(*pieces))
+
+    def leave(self, pieces: Iterable[Piece]) -> None:
+        """Counts as read the tensors that another rank reads, and checks."""
+        self.tally.names.update(piece.name + end for piece in pieces for end in ("", SCALES))
 
     def check_all_read(self, skipped: str) -> None:
         """Refuses a checkpoint with tensors that were not read, unless their names match `skipped`."""
