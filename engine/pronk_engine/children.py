@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from socket import socket, socketpair
 
 from pronk_engine.channel import Outbox
-from pronk_engine.config import EngineConfig
+from pronk_engine.config import EngineConfig, own_ranks
 from pronk_engine.errors import EngineError, StartupError
 from pronk_engine.messages import PULSE_SECONDS, Event, Progress, Pulse, Ready, Report, StartScheduler
 from pronk_engine.nodes.rendezvous import Host
@@ -21,7 +21,7 @@ class Children:
     def __init__(self, config: EngineConfig, progress: Callable[[str, int, int], None] | None) -> None:
         self._config, self._progress = config, progress
         self._processes, self._resources = Processes(), ExitStack()
-        self._unready = config.ranks_per_node + config.nnodes - 1  # another node answers once for all its ranks
+        self._unready = len(own_ranks(config)) + config.nnodes - 1  # another node answers once for all its ranks
         self._silence = 0.0
         try:
             self._scheduler = self._processes.spawn("The scheduler", "scheduler.process", self._start_ranks())
@@ -52,7 +52,9 @@ class Children:
             self._silence = 0.0 if isinstance(event, Pulse) else self._silence + waited
             if isinstance(event, Report):
                 return event
-        raise EngineError(f"A rank or the scheduler has been stuck for {timeout} s, which is the --step-timeout.")
+        raise EngineError(
+            f"A rank or the scheduler has been stuck for {timeout} s. If steps are that slow, raise --step-timeout."
+        )
 
     def kill(self, failure: str | None) -> None:
         """Ends them all, which wakes `receive`."""
@@ -66,7 +68,7 @@ class Children:
     def _start_ranks(self) -> list[socket]:
         """Returns the scheduler's link to each rank."""
         config, keep = self._config, self._resources.enter_context
-        pairs = [[keep(end) for end in socketpair()] for _ in range(config.ranks_per_node)]
+        pairs = [[keep(end) for end in socketpair()] for _ in own_ranks(config)]
         near, far = map(list, zip(*pairs, strict=True))
         if config.nnodes == 1:
             folder = keep(tempfile.TemporaryDirectory(prefix="pronk-"))

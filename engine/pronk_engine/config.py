@@ -41,6 +41,8 @@ class EngineConfig(Struct, frozen=True):
     master_addr: str = "127.0.0.1"  # node 0's
     master_port: int = 29501
 
-    @property
-    def ranks_per_node(self) -> int:
-        return self.tensor_parallel_size // self.nnodes
+
+def own_ranks(config: EngineConfig) -> range:
+    """Those that run on this machine."""
+    count = config.tensor_parallel_size // config.nnodes
+    return range(config.node_rank * count, (config.node_rank + 1) * count)

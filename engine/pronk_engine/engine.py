@@ -48,7 +48,9 @@ class Engine:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):  # so that the other nodes fail too, and are restarted with this one
+            self._end(_CLOSED, str(error) or repr(error))
         self.close()
 
     @property
@@ -171,11 +173,11 @@ class Engine:
             self._outbox.put(commands)
         return ids
 
-    def _end(self, reason: str) -> str:
+    def _end(self, reason: str, callers_error: str | None = None) -> str:
         """Stops the engine, and returns the first reason given for that."""
         with self._accepting:
             reason = self._ended = self._ended or reason
-        self._children.kill(self.failure)
+        self._children.kill(self.failure or callers_error)
         return reason
 
     def _read(self) -> None:

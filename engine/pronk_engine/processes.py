@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from socket import socket, socketpair
 
 from pronk_engine.channel import Channel, ChannelClosed
-from pronk_engine.config import EngineConfig
+from pronk_engine.config import EngineConfig, own_ranks
 from pronk_engine.errors import EngineError
 from pronk_engine.messages import Event, Failed, StartRank, Stop
 
@@ -76,7 +76,7 @@ class Processes:
 
     def start_ranks(self, config: EngineConfig, links: Sequence[socket], rendezvous: str) -> None:
         """Starts this node's ranks, each with its link to the scheduler."""
-        for rank, link in enumerate(links, config.node_rank * len(links)):
+        for rank, link in zip(own_ranks(config), links, strict=True):
             self.spawn(f"Rank {rank}", "runner.rank", [link]).send(StartRank(config, rank, rendezvous))
 
     def add_node(self, node_rank: int, connection: socket) -> Peer:

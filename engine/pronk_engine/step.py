@@ -25,6 +25,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     vocab_size: int
     eos_token_ids: tuple[int, ...]
     max_step_ms: int = 100
+    step_timeout: int = 120  # in seconds
     step_sizes: tuple[int, ...] = ()  # a step with a prompt in it is padded to the next of these token counts, if any
     device: str = ""  # for the log, such as "cuda in bfloat16"
 

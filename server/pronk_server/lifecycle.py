@@ -104,7 +104,7 @@ def _load(config: EngineConfig, options: ServerOptions, stack: ExitStack) -> Ser
     tokenizer_folder = _find_tokenizer(folder, config, options)
     family = family_of(folder, config.model)
     name, *aliases = options.names or (config.model,)
-    with ThreadPoolExecutor(1) as pool, show_progress() as show:
+    with ThreadPoolExecutor(1) as pool, show_progress() as show, ExitStack() as starting:
         loading = pool.submit(_load_tokenizer, tokenizer_folder, family, options)
 
         def progress(stage: str, done: int, total: int) -> None:
@@ -112,9 +112,11 @@ def _load(config: EngineConfig, options: ServerOptions, stack: ExitStack) -> Ser
                 loading.result()  # a broken tokenizer ends the start now, not after the weights have loaded
             show(stage, done, total)
 
-        engine = stack.enter_context(Engine(config, progress))
+        engine = starting.enter_context(Engine(config, progress))
         tokenizer, prompter = loading.result()
-        return Service(name, config, engine, tokenizer, defaults, prompter, aliases)
+        service = Service(name, config, engine, tokenizer, defaults, prompter, aliases)
+        stack.push(starting.pop_all())  # only now, so that the engine is told of a start that fails
+        return service
 
 
 def _load_tokenizer(

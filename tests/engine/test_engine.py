@@ -350,18 +350,18 @@ def test_a_killed_child_fails_open_requests_and_leaves_no_process(config, module
 @pytest.mark.parametrize(("module", "ranks"), [("runner.rank", 2), ("scheduler.process", 1)])
 def test_a_stuck_child_fails_the_engine_but_idleness_and_a_slow_caller_do_not(config, module: str, ranks: int) -> None:
     before = children()
-    with Engine(replace(config, tensor_parallel_size=ranks, step_timeout=2)) as engine:
+    with Engine(replace(config, tensor_parallel_size=ranks, step_timeout=3)) as engine:
         if ranks == 1:
-            time.sleep(3.5)
+            time.sleep(4.5)
         else:
-            engine.submit([1], replace(SHORT, max_tokens=1), lambda output: time.sleep(3.5))
+            engine.submit([1], replace(SHORT, max_tokens=1), lambda output: time.sleep(4.5))
         assert len(engine.generate([[1]], SHORT)[0].tokens) == 4
         _, active = submit(engine, [1], ENDLESS)
         assert active.get(timeout=PATIENCE).token is not None
 
         max(running(module, children() - before), key=lambda process: process.pid).suspend()
 
-        with pytest.raises(EngineError, match="stuck for 2 s"):
+        with pytest.raises(EngineError, match="stuck for 3 s"):
             for _ in range(10 * PATIENCE):  # arrivals keep the scheduler reporting, which is no progress
                 submit(engine, [2], SHORT)
                 time.sleep(0.1)

@@ -28,6 +28,15 @@ def test_a_lone_prompt_gets_whole_chunks():
     assert [tokens for tokens, _ in traffic.steps] == [16_384, 16_384, 7232]
 
 
+def test_a_lone_prompt_on_a_slow_device_stays_within_the_step_timeout():
+    def longest_step(timeout):
+        traffic = Traffic(slowdown=50, step_timeout=timeout)
+        traffic.play([Arrival(0, 40_000)])
+        return max(seconds for _, seconds in traffic.steps)
+
+    assert longest_step(2) < 2 < longest_step(120)
+
+
 @pytest.mark.parametrize(("limit", "slowdown"), [(100, 1), (50, 1), (100, 2), (100, 0.5)])
 def test_a_stream_keeps_its_pace_beside_a_long_prompt_even_if_the_device_changes_speed(limit, slowdown):
     traffic = Traffic(max_step_ms=limit)

@@ -48,9 +48,9 @@ def p99(arrivals, length):
 
 
 class Traffic:
-    def __init__(self, policy="shortest", **limits):
+    def __init__(self, policy="shortest", slowdown=1.0, **limits):
         self.capacity = Capacity(**LIMITS | limits)
-        self.now, self.slowdown = 0.0, 1.0
+        self.now, self.slowdown = 0.0, slowdown
         self.dry_steps = 0  # that ended before the next had been planned
         self.steps = []  # (tokens, seconds)
         self._rng, self._count = random.Random(0), 0

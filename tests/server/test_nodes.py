@@ -136,6 +136,7 @@ def test_nodes_join_in_any_order_past_strangers_and_refusals(config, host):
 
 
 def test_a_node_waits_for_node_0_but_neither_waits_for_ever(config, monkeypatch, caplog):
+    monkeypatch.setattr(rendezvous, "JOIN_SECONDS", 120)
     with ThreadPoolExecutor() as pool, caplog.at_level("INFO", "pronk_engine"):
         joining = pool.submit(join, replace(config, node_rank=1))
         assert eventually(lambda: "Waiting for node 0" in caplog.text)
@@ -148,6 +149,37 @@ def test_a_node_waits_for_node_0_but_neither_waits_for_ever(config, monkeypatch,
                 host.admit(lambda *_: None)
     with pytest.raises(StartupError, match=r"for node 0 at .*refused"):
         join(replace(config, node_rank=1))
+
+
+def test_a_node_that_could_not_call_may_try_again(config, host, monkeypatch):
+    def firewall(address, timeout, connect=socket.create_connection):
+        if address[1] != config.master_port:
+            raise TimeoutError("timed out")
+        return connect(address, timeout)
+
+    with monkeypatch.context() as patch, pytest.raises(StartupError, match="all TCP ports"):
+        patch.setattr(socket, "create_connection", firewall)
+        join(replace(config, node_rank=1))
+
+    assert len(join(replace(config, node_rank=1)).links) == 2
+
+
+def test_a_master_port_that_never_answers_is_an_error(config, monkeypatch):
+    monkeypatch.setattr(rendezvous, "SILENCE_SECONDS", 0.5)
+
+    with socket.create_server(("127.0.0.1", config.master_port)), pytest.raises(StartupError, match="no answer"):
+        join(replace(config, node_rank=1))
+
+
+def test_an_error_around_node_0s_engine_fails_the_others(tmp_path, model, port):
+    flags, log = ("--nnodes", "2", "-tp", "2", "--master-port", str(port), "--node-rank", "1"), tmp_path / "log"
+    config = EngineConfig(str(model), "cpu", tensor_parallel_size=2, nnodes=2, master_port=port)
+    with pronk_process(log, model, *flags) as node:
+        with pytest.raises(RuntimeError, match="A mistake"), Engine(config) as engine:
+            raise RuntimeError("A mistake.")
+
+        assert (node.wait(60), engine.failure) == (1, None)
+    assert log.read_text().splitlines()[-1] == "error: Node 0 stopped: A mistake."
 
 
 @pytest.mark.parametrize("fact", ["the device", "config.json", "the weights"])

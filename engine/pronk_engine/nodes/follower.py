@@ -42,5 +42,6 @@ def follow(config: EngineConfig, progress: Callable[[str, int, int], None], grac
         failure = str(error)
         raise
     finally:
+        logger.info("Node %d stops", config.node_rank)
         processes.kill(failure)
         processes.close()

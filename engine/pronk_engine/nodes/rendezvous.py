@@ -11,8 +11,10 @@ import logging
 import secrets
 import socket
 import struct
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from importlib.metadata import version
@@ -23,7 +25,7 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict
 
-from pronk_engine.config import EngineConfig
+from pronk_engine.config import EngineConfig, own_ranks
 from pronk_engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ class Host:
 
         self._config, self._wait = config, _Wait()
         self._token = secrets.token_bytes(16)
-        self._places = {*range(1 - config.nnodes, 0), *range(config.ranks_per_node, config.tensor_parallel_size)}
+        self._places = {*range(1 - config.nnodes, 0), *range(own_ranks(config).stop, config.tensor_parallel_size)}
         self._links: dict[int, socket.socket] = {}
         door = _listen(config.master_addr, config.master_port)
         self.address: str = door.getsockname()[0]
@@ -62,7 +64,7 @@ class Host:
     @property
     def missing(self) -> list[int]:
         """The nodes that have yet to join."""
-        return sorted({-place if place < 0 else place // self._config.ranks_per_node for place in self._places})
+        return sorted({-place if place < 0 else place // len(own_ranks(self._config)) for place in self._places})
 
     @property
     def links(self) -> list[socket.socket]:
@@ -103,27 +105,49 @@ class Joined(NamedTuple):
 
 def join(config: EngineConfig) -> Joined:
     """Another node's side. Waits for node 0 to listen. A node that is refused leaves it waiting, and unharmed."""
-    from torch.distributed import DistError, TCPStore
+    from torch.distributed import DistError
 
-    address, node = _find(config.master_addr, config.master_port), config.node_rank
+    address, outcome = _find(config.master_addr, config.master_port), Future[Joined]()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(_call(config, address))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    # If some other service has the port and says nothing, the store's handshake waits for ever, deaf to signals.
+    threading.Thread(target=attempt, name="join", daemon=True).start()
     try:
-        store = TCPStore(address, config.master_port, timeout=timedelta(seconds=SILENCE_SECONDS))
-        terms = json.loads(store.get(_TERMS))
-        for name, ours in _shared(config).items():
-            if (theirs := terms["shared"].get(name)) != ours:
-                raise StartupError(f"Nodes must agree on {name}, which is {ours} here and {theirs} on node 0.")
-        if store.add(f"pronk/node/{node}", 1) > 1:
-            raise StartupError(f"Node {node} has joined already. Give each node its own --node-rank.")
-        calls = []
-        for place in -node, *range(node * config.ranks_per_node, (node + 1) * config.ranks_per_node):
-            calls.append(socket.create_connection((address, terms["port"]), SILENCE_SECONDS))
-            _tune(calls[-1], place)
-            calls[-1].sendall(_HELLO.pack(bytes.fromhex(terms["token"]), place))
+        return outcome.result(2 * SILENCE_SECONDS)
     except (DistError, OSError) as error:
+        cause = str(error).partition("\n")[0] or "no answer"
         raise StartupError(
-            f"Cannot join node 0 at {address} port {config.master_port}: {str(error).splitlines()[0]}. "
+            f"Cannot join node 0 at {address} port {config.master_port}: {cause}. "
             "Check --master-addr and --master-port, and that all TCP ports are open between the nodes."
         ) from error
+
+
+def _call(config: EngineConfig, address: str) -> Joined:
+    from torch.distributed import TCPStore
+
+    store, node = TCPStore(address, config.master_port, timeout=timedelta(seconds=SILENCE_SECONDS)), config.node_rank
+    terms = json.loads(store.get(_TERMS))
+    for name, ours in _shared(config).items():
+        if (theirs := terms["shared"].get(name)) != ours:
+            raise StartupError(f"Nodes must agree on {name}, which is {ours} here and {theirs} on node 0.")
+    claim, places = f"pronk/node/{node}", [-node, *own_ranks(config)]
+    taken = StartupError(f"Node {node} has joined already. Give each node its own --node-rank.")
+    if store.check([claim]):  # by now node 0 may take no more calls
+        raise taken
+    with ExitStack() as unused:
+        door = address, terms["port"]
+        calls = [unused.enter_context(socket.create_connection(door, SILENCE_SECONDS)) for _ in places]
+        if store.add(claim, 1) > 1:  # only now, so that a node which a firewall has stopped can try again
+            raise taken
+        for call, place in zip(calls, places, strict=True):
+            _tune(call, place)
+            call.sendall(_HELLO.pack(bytes.fromhex(terms["token"]), place))
+        unused.pop_all()
     return Joined(address, calls[0], calls[1:])
 
 

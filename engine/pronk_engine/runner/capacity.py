@@ -23,6 +23,7 @@ def wanted_capacity(config: EngineConfig, release: Release, device: Device) -> C
         max_num_seqs=config.max_num_seqs or (256 if device.is_gpu else 64),
         max_num_batched_tokens=config.max_num_batched_tokens or (16_384 if device.is_gpu else 512),
         max_step_ms=config.max_step_ms or (100 if device.is_gpu else 500),
+        step_timeout=config.step_timeout,
         page_size=device.page_size,
         pages=0,
         stateful=False,

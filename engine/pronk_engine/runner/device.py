@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from pronk_engine.config import EngineConfig
+from pronk_engine.config import EngineConfig, own_ranks
 from pronk_engine.errors import StartupError
 
 HOPPER = (9, 0)
@@ -36,7 +36,7 @@ class Device:
 
 def claim_device(config: EngineConfig, rank: int) -> Device:
     """Makes this process use its share of the cores, and its GPU if it has one."""
-    ranks = config.ranks_per_node
+    ranks = len(own_ranks(config))
     hopper = torch.cuda.is_available() and torch.cuda.get_device_capability(0) == HOPPER
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     if config.device == "cpu" or (config.device == "auto" and not hopper):

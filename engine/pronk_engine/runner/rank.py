@@ -7,6 +7,7 @@ from queue import Queue
 
 from pronk_engine.channel import Channel, stay_awake
 from pronk_engine.child import calm_collector, reporting_failure, run_child
+from pronk_engine.config import own_ranks
 from pronk_engine.messages import Progress, Ready, StartRank
 from pronk_engine.step import Masks, Step, StepResult
 
@@ -21,7 +22,7 @@ def main(parent: Channel, peers: list[Channel]) -> None:
     launched: Queue[Callable[[], StepResult]] = Queue()
 
     def progress(stage: str, done: int, total: int) -> None:
-        if start.rank % start.config.ranks_per_node == 0:
+        if start.rank == own_ranks(start.config).start:
             parent.send(Progress(stage, done, total))
 
     def collect() -> None:

@@ -7,6 +7,7 @@ from pronk_engine.step import Capacity
 
 OLDEST_SHARE = 0.25  # of a step's room for prompts
 EFFICIENT = 20  # times the cost of a one-page step. In a step that long, what every step costs is under 5%
+TIMEOUT_SHARE = 0.25  # the most of the step timeout that a step is planned to take
 
 
 class Budget:
@@ -19,6 +20,7 @@ class Budget:
         self.seconds = capacity.max_step_ms / 1e3
         if lone:
             self.seconds = max(self.seconds, EFFICIENT * costs.seconds(self._with(0, capacity.page_size)))
+        self.seconds = min(self.seconds, TIMEOUT_SHARE * capacity.step_timeout)
 
     def room(self, start: int, wanted: int) -> int:
         """How many of the `wanted` tokens from position `start` fit."""

@@ -95,7 +95,7 @@ class Weights:
         return Matrix(self.tensor(*pieces))
 
     def leave(self, pieces: Iterable[Piece]) -> None:
-        """Counts as read the tensors that another rank reads, and checks."""
+        """Counts tensors as read without looking at them, since some rank will."""
         self.tally.names.update(piece.name + end for piece in pieces for end in ("", SCALES))
 
     def check_all_read(self, skipped: str) -> None:
