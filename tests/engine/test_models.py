@@ -6,7 +6,6 @@ import functools
 import pytest
 import torch
 
-from pronk_engine import Engine, EngineConfig, SamplingParams
 from pronk_engine.runner import loading
 from pronk_engine.runner.device import Device
 from pronk_engine.weights.reader import Weights
@@ -129,15 +128,13 @@ def test_a_prefix_hit_changes_nothing(tiny):
         tiny.check(reply.tokens, reply.logprobs)
 
 
-# MiniMax's ranks are in test_parallel.py, as threads, and in the server's tests, as processes.
+# MiniMax's ranks are in test_parallel.py. There and in the server's tests, each architecture runs as processes too.
 @pytest.mark.parametrize("tiny", [name for name in CONFIGS if name not in MINIMAX], indirect=True)
 def test_two_ranks_match_transformers(tiny):
-    prompt, sampling = random_tokens(100), SamplingParams(max_tokens=10, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+    [reply] = InProcess(tiny.folder, 2).generate([random_tokens(100)], 10, prompt_logprobs=0)
 
-    with Engine(EngineConfig(str(tiny.folder), device="cpu", tensor_parallel_size=2)) as engine:
-        [reply] = engine.generate([prompt], sampling)
-
-    tiny.check(prompt + reply.tokens, [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs])
+    assert len(reply.logprobs) == 109
+    tiny.check(reply.tokens, reply.logprobs)
 
 
 @pytest.mark.parametrize("tiny", MINIMAX, indirect=True)

@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -169,6 +170,8 @@ def test_a_master_port_that_never_answers_is_an_error(config, monkeypatch):
 
     with socket.create_server(("127.0.0.1", config.master_port)), pytest.raises(StartupError, match="no answer"):
         join(replace(config, node_rank=1))
+
+    assert eventually(lambda: "join" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_an_error_around_node_0s_engine_fails_the_others(tmp_path, model, port):
