@@ -19,13 +19,12 @@ NODE_TIMEOUT = timedelta(days=1)
 def join_group(config: EngineConfig, rank: int, rendezvous: str, device: torch.device) -> Group:
     """`rendezvous` is the path of a new file, or with several nodes the address of node 0."""
     backend, size = "nccl" if device.type == "cuda" else "gloo", config.tensor_parallel_size
-    # Left alone, both pick an outward address, or one that the host's name gives and no other machine can reach.
-    interface = "lo" if config.nnodes == 1 else _interface_towards(rendezvous, config.master_port)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", interface if config.nnodes == 1 else f"={interface}")  # not a prefix
     if config.nnodes == 1:
+        _use_interface(gloo="lo", nccl="lo")
         dist.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=size)
     else:
+        interface = _interface_towards(rendezvous, config.master_port)
+        _use_interface(gloo=interface, nccl=f"={interface}")  # the whole name, not a prefix
         store = dist.PrefixStore("group", dist.TCPStore(rendezvous, config.master_port, timeout=NODE_TIMEOUT))
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NODE_TIMEOUT)
     return DistributedGroup(rank, size, device)
@@ -40,6 +39,12 @@ def check_alike(config: EngineConfig, address: str, facts: dict[str, str]) -> No
             raise StartupError(
                 f"Nodes must agree on {name}, which is {ours} on node {config.node_rank} and {theirs} on node {node}."
             )
+
+
+def _use_interface(gloo: str, nccl: str) -> None:
+    """Left alone, both pick an outward address, or one that the host's name gives and no other machine can reach."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", gloo)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", nccl)
 
 
 def _interface_towards(address: str, port: int) -> str:
