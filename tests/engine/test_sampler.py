@@ -8,6 +8,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from pronk_engine.parallel.group import Group
 from pronk_engine.request import SamplingParams
 from pronk_engine.runner.sampler import Sampler
 from pronk_engine.step import Admission
@@ -19,15 +20,22 @@ LOGITS = (torch.randn(VOCAB, generator=torch.Generator().manual_seed(0)) * 1.5).
 BEST = LOGITS.argsort(descending=True).tolist()
 
 
+def make_sampler(slots):
+    sampler = Sampler(slots, VOCAB, DEVICE, Group())
+    sampler.admitted = [SamplingParams(temperature=0)] * slots
+    return sampler
+
+
 def admit(sampler, slot, reply=(), **fields):
-    params = SamplingParams(**{"seed": 7} | fields)
+    params = sampler.admitted[slot] = SamplingParams(**{"seed": 7} | fields)
     sampler.admit(Admission(slot, params, len(PROMPT), [*PROMPT, *reply] if params.penalises else [], 0))
     return params
 
 
 def draw(sampler, slots, positions, logits=LOGITS):
+    sampling = [sampler.admitted[slot] for slot in slots]
     slots, positions = (torch.tensor(values, dtype=torch.int32, device=DEVICE) for values in (slots, positions))
-    return sampler.sample(logits.repeat(len(slots), 1), slots, positions).tolist()
+    return sampler.sample(logits.repeat(len(slots), 1), slots, positions, sampling).tolist()
 
 
 def generate(sampler, slot, count, done=0):
@@ -63,7 +71,7 @@ def expected_scores(params, reply):
     ],
 )
 def test_frequencies_follow_the_distribution(fields):
-    sampler, draws = Sampler(2, VOCAB, DEVICE), 4000
+    sampler, draws = make_sampler(2), 4000
     expected = expected_scores(admit(sampler, 1, **fields), []).double().softmax(0) * draws
 
     counts = torch.tensor(draw(sampler, [1] * draws, range(draws))).bincount(minlength=VOCAB)
@@ -94,7 +102,7 @@ def test_frequencies_follow_the_distribution(fields):
     ],
 )
 def test_greedy_follows_the_adjusted_scores(fields):
-    sampler = Sampler(2, VOCAB, DEVICE)
+    sampler = make_sampler(2)
     params = admit(sampler, 1, temperature=0, **fields)
 
     reply = generate(sampler, 1, 30)
@@ -104,7 +112,7 @@ def test_greedy_follows_the_adjusted_scores(fields):
 
 
 def test_a_preempted_request_continues_alike_in_another_slot():
-    sampler = Sampler(3, VOCAB, DEVICE)
+    sampler = make_sampler(3)
     fields = {"top_p": 0.9, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
     admit(sampler, 1, **fields)
     reply = generate(sampler, 1, 40)
@@ -115,7 +123,7 @@ def test_a_preempted_request_continues_alike_in_another_slot():
 
 
 def test_draws_depend_on_the_seed_and_not_on_batch_mates():
-    sampler = Sampler(3, VOCAB, DEVICE)
+    sampler = make_sampler(3)
     admit(sampler, 1, top_p=0.8, seed=2**63 - 1)
     admit(sampler, 2, top_p=0.8, seed=2**63 - 2)
 
@@ -126,7 +134,7 @@ def test_draws_depend_on_the_seed_and_not_on_batch_mates():
 
 @pytest.mark.parametrize("fields", [{}, {"logit_bias": {BEST[-1]: 0.1}}])
 def test_a_slot_forgets_its_last_request(fields):
-    sampler = Sampler(2, VOCAB, DEVICE)
+    sampler = make_sampler(2)
     admit(sampler, 1, logit_bias={BEST[5]: 50.0}, presence_penalty=2.0, min_tokens=9, stop_token_ids=(BEST[0],))
     assert generate(sampler, 1, 2) == [BEST[5]] * 2
 
@@ -148,14 +156,14 @@ def test_a_slot_forgets_its_last_request(fields):
     ],
 )
 def test_extreme_parameters_leave_the_best_token(fields):
-    sampler = Sampler(2, VOCAB, DEVICE)
+    sampler = make_sampler(2)
     admit(sampler, 1, **fields)
 
     assert draw(sampler, [1], [len(PROMPT)]) == [BEST[0]]
 
 
 def test_a_request_with_every_token_suppressed_fails_alone():
-    sampler = Sampler(3, VOCAB, DEVICE)
+    sampler = make_sampler(3)
     admit(sampler, 1, min_tokens=1, stop_token_ids=tuple(range(VOCAB)))
     admit(sampler, 2, temperature=0)
 

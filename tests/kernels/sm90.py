@@ -19,6 +19,7 @@ from pronk_engine.cache import Cache
 from pronk_engine.config import EngineConfig
 from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import Group
+from pronk_engine.request import SamplingParams
 from pronk_engine.runner.buckets import eager_buckets, graph_buckets
 from pronk_engine.runner.capacity import wanted_capacity
 from pronk_engine.runner.device import Device
@@ -88,14 +89,15 @@ def run_model(raw, ranks, fp8_cache=False, expert_parallel=False):
     weights = Weights(release.dummy(), Group(0, ranks), meta, torch.bfloat16, True, expert_parallel=expert_parallel)
     model = release.architecture(release.config, weights, cache)
     cache.allocate(2, 2)
-    sampler = Sampler(2, capacity.vocab_size, meta)
+    sampler = Sampler(2, capacity.vocab_size, meta, weights.group)
     table = torch.empty(2, capacity.max_model_len // capacity.page_size, dtype=torch.int32, device=meta)
     for shape, known in graph_buckets(capacity) + eager_buckets(capacity):
         packed = table.new_empty(shape.offsets[-1])
         layout = Layout.view(packed, shape, table, capacity.page_size, capacity.max_model_len, known)
         list_pages(table, layout)
         logits = model.vocabulary.logits(model(layout.positions, layout)[: shape.seqs])
-        logprobs(logits, sampler.sample(logits, layout.slots, layout.lengths), 5)
+        tokens = sampler.sample(logits, layout.slots, layout.lengths, [SamplingParams(top_k=1, top_p=0.5)])
+        logprobs(model.vocabulary.gather(logits), tokens, 5)
 
 
 def run_expert_rank():

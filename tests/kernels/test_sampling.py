@@ -1,11 +1,22 @@
+from operator import attrgetter
+
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from pronk_kernels.logprobs import logprobs
-from pronk_kernels.sampling import STOPS, SamplingState, sample
+from pronk_kernels.sampling.clocks import clocks_reference, streams_reference
+from pronk_kernels.sampling.heats import merge
+from pronk_kernels.sampling.pick import pick
+from pronk_kernels.sampling.race import race
+from pronk_kernels.sampling.state import STOPS, SamplingState
+from pronk_kernels.sampling.top_k import top_k_floors
+from pronk_kernels.sampling.top_p import Nucleus, weigh
 from tests.kernels.cases import DEVICE, randn, real
 
-BOTH = pytest.mark.parametrize("run", [sample.kernel, sample.reference], ids=["kernel", "reference"])
+KERNEL, REFERENCE = attrgetter("kernel"), attrgetter("reference")
+BOTH = pytest.mark.parametrize("form", [KERNEL, REFERENCE], ids=["kernel", "reference"])
 DEFAULTS = {
     "temperature": 1.0,
     "min_p": 0.0,
@@ -51,62 +62,112 @@ def make_state(settings, vocab):
     )
 
 
+def sample(form, logits, state, slots, positions, ranks=1):
+    """Takes each rank's part in turn. Padding is NaN, which would show."""
+    width, step = -(-logits.shape[1] // ranks), (state, slots, positions)
+    slices = F.pad(logits, (0, width * ranks - logits.shape[1]), value=torch.nan).split(width, 1)
+    scores, heats = zip(*(form(race)(part, *step, rank * width) for rank, part in enumerate(slices)), strict=True)
+    heats = torch.cat([form(merge)(part, *step) for part in heats], 1) if ranks > 1 else heats[0]
+    floors, final = form(top_k_floors)(torch.cat(scores, 1), state, slots), form(merge)(heats, *step)
+    masses = [form(weigh)(part, final, state, slots, floors) for part in scores]
+    masses = torch.stack([part.sum(1) for part in masses], 1) if ranks > 1 else masses[0]
+    return form(pick)(heats, *step, floors, Nucleus(final, masses))
+
+
 @pytest.mark.parametrize(
-    ("vocab", "copies", "dtype"),
+    ("vocab", "ranks", "settings", "dtype"),
     [
-        (101, 1, torch.bfloat16),  # logits that were once bfloat16 are full of ties
-        (17000, 1, torch.float32),
-        real(101, 8, torch.bfloat16),
-        real(49155, 8, torch.bfloat16),
-        real(154880, 8, torch.bfloat16),
-        real(154880, 8, torch.float32),
+        (101, 1, SETTINGS, torch.bfloat16),  # logits that were once bfloat16 are full of ties
+        (16501, 2, SETTINGS[-4::3], torch.float32),
+        real(101, 8, SETTINGS * 8, torch.bfloat16),
+        real(49155, 1, SETTINGS * 8, torch.bfloat16),
+        real(49155, 4, SETTINGS * 8, torch.float32),
+        real(154880, 1, SETTINGS * 8, torch.float32),
+        real(154880, 4, SETTINGS * 8, torch.bfloat16),
     ],
 )
-def test_kernel_draws_what_the_reference_draws(vocab, copies, dtype):
-    rows = len(SETTINGS) * copies
-    state = make_state(SETTINGS * copies, vocab)
+def test_kernels_draw_what_the_references_draw_on_one_rank(vocab, ranks, settings, dtype):
+    rows = len(settings)
+    state = make_state(settings, vocab)
     twin = SamplingState(*(tensor.clone() for tensor in state))
-    logits = randn(rows, vocab + 16, dtype=dtype, std=3.0).float()[:, :vocab]
+    logits = randn(rows, vocab, dtype=dtype, std=3.0).float()
     logits[:, 5::7] = -torch.inf
-    before = logits.clone()
     slots, positions = integers(range(rows)).flip(0), integers(range(rows)) * 977
 
-    got = sample.kernel(logits, state, slots, positions)
+    got = sample(KERNEL, logits, state, slots, positions, ranks)
 
-    assert got.tolist() == sample.reference(logits, twin, slots, positions).tolist()
+    assert got.tolist() == sample(REFERENCE, logits, twin, slots, positions).tolist()
     assert torch.equal(state.last_tokens[slots], got)
     assert all(map(torch.equal, state, twin))
-    assert torch.equal(logits, before)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize(
+    "setting", [{"top_p": 0.95}, {"top_p": 0.01}, {"min_p": 0.5}, {"min_p": 0.01, "top_k": 300, "top_p": 0.6}]
+)
+def test_heats_lose_no_token_that_could_win(setting, ranks):
+    rows, vocab, given = 40, 2000, DEFAULTS | setting
+    logits = randn(rows, vocab, dtype=torch.float32)
+    ordered, tokens = logits.cpu().double().sort(descending=True)
+    kept = (ordered - ordered[:, :1]).exp()
+    kept[kept < given["min_p"]], kept[:, given["top_k"] or vocab :] = 0, 0
+    kept[kept.cumsum(1) - kept >= given["top_p"] * kept.sum(1, keepdim=True)] = 0
+    clocks = clocks_reference(streams_reference([given["seed"]] * rows, range(rows)), tokens.numpy().astype(np.uint64))
+
+    got = sample(REFERENCE, logits, make_state([setting], vocab), integers([0] * rows), integers(range(rows)), ranks)
+
+    assert got.tolist() == tokens[range(rows), (kept.numpy() / clocks).argmax(1)].tolist()
+
+
+def test_clocks_are_split_mix_64():
+    published = np.array([0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F], np.uint64)  # from state 0
+
+    got = clocks_reference(np.zeros(1, np.uint64), np.arange(3, dtype=np.uint64))
+
+    np.testing.assert_allclose(got, -np.log1p(-(published / 2**64)), rtol=1e-6)
 
 
 @BOTH
-def test_greedy_takes_the_lowest_of_equal_tokens(run):
+def test_race_leaves_the_logits_and_reads_no_more_than_its_columns(form):
+    logits = randn(2, 48, dtype=torch.float32)
+    logits[:, 20:] = torch.nan
+    before, state = logits.clone(), make_state([{"adjusted": 1, "top_p": 0.9}] * 2, 100)
+
+    scores, heats = form(race)(logits[:, :20], state, integers([0, 1]), integers([0, 0]), 40)
+
+    assert torch.equal(heats[:, 0, 0, 0], scores.amax(1))
+    assert torch.equal(heats[:, 0, 1, 0], 40.0 + scores.argmax(1))
+    assert torch.equal(logits[:, :20], before[:, :20])
+
+
+@BOTH
+def test_greedy_takes_the_lowest_of_equal_tokens(form):
     logits = torch.zeros(2, 4500, device=DEVICE)
     logits[1, [2100, 2101, 4400]] = 1
 
-    tokens = run(logits, make_state([{"temperature": 0}], 4500), integers([0, 0]), integers([0, 0]))
+    tokens = sample(form, logits, make_state([{"temperature": 0}], 4500), integers([0, 0]), integers([0, 0]))
 
     assert tokens.tolist() == [0, 2100]
 
 
 @BOTH
 @pytest.mark.parametrize("setting", [{"temperature": 0}, {"top_k": 5, "top_p": 0.9}, {"adjusted": 1, "first_stop": 9}])
-def test_rows_without_a_distribution_give_minus_one(run, setting):
+def test_rows_without_a_distribution_give_minus_one(form, setting):
     state = make_state([setting] * 4, 2100)
     state.marks[:], state.marks[:, 2090] = 0, STOPS.value
     logits = randn(4, 2100, dtype=torch.float32)
     logits[0, 2090], logits[1, 2090], logits[2:], logits[3, 77] = torch.nan, torch.inf, -torch.inf, -1e30
 
-    assert run(logits, state, integers(range(4)), integers([3] * 4)).tolist() == [-1, -1, -1, 77]
+    assert sample(form, logits, state, integers(range(4)), integers([3] * 4)).tolist() == [-1, -1, -1, 77]
     assert state.last_tokens.tolist() == [0, 0, 0, 77]
 
 
 @BOTH
-def test_top_k_keeps_ties(run):
+def test_top_k_keeps_ties(form):
     logits = torch.full((12, 20), -0.01, device=DEVICE)
     logits[:, 3], logits[:, [4, 19]] = 0.01, 0
 
-    tokens = run(logits, make_state([{"top_k": 2}], 20), integers([0] * 12), integers(range(12)))
+    tokens = sample(form, logits, make_state([{"top_k": 2}], 20), integers([0] * 12), integers(range(12)))
 
     assert set(tokens.tolist()) == {3, 4, 19}
 

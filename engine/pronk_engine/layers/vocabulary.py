@@ -16,7 +16,8 @@ class Vocabulary:
         self.group = embedding.group
         self.embedding = embedding.tensor(embedding.piece("weight", (size, hidden)))
         self.width = -(-size // self.group.size)
-        rows = range(size)[self.group.rank * self.width :][: self.width]
+        self.first = self.group.rank * self.width
+        rows = range(size)[self.first :][: self.width]
         if head is None:
             self.head = self.embedding[rows.start : rows.stop]
         else:
@@ -26,8 +27,12 @@ class Vocabulary:
         return F.embedding(tokens, self.embedding)
 
     def logits(self, x: Tensor) -> Tensor:
-        """[rows, size] in float32, the same on every rank."""
+        """[rows, width] in float32, for this rank's tokens, from id `first` on. Past the last token is padding."""
         logits = float32_linear(x, self.head)
         if missing := self.width - logits.shape[1]:
             logits = F.pad(logits, (0, missing))
+        return logits
+
+    def gather(self, logits: Tensor) -> Tensor:
+        """[rows, size] from every rank's `logits`."""
         return self.group.all_gather(logits)[:, : self.size]

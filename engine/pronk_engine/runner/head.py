@@ -22,7 +22,7 @@ class Head:
 
     def __init__(self, vocabulary: Vocabulary, slots: int, device: torch.device) -> None:
         self.vocabulary, self.device = vocabulary, device
-        self.sampler = Sampler(slots, vocabulary.size, device)
+        self.sampler = Sampler(slots, vocabulary.size, device, vocabulary.group)
         self.sampling = [SamplingParams()] * slots
 
     def admit(self, admission: Admission) -> None:
@@ -33,7 +33,8 @@ class Head:
         """Queues the work and its copies to the host. The returned function waits for them."""
         ends = list(accumulate(chunk.count for chunk in chunks))
         drawn = [index for index, chunk in enumerate(chunks) if chunk.sample]
-        tops = [self.sampling[chunks[index].slot].logprobs for index in drawn]
+        sampling = [self.sampling[chunks[index].slot] for index in drawn]
+        tops = [params.logprobs for params in sampling]
         tokens, reported = torch.empty(0), None
         if drawn:
             columns = [(ends[i] - 1, chunks[i].slot, chunks[i].start + chunks[i].count) for i in drawn]
@@ -42,10 +43,11 @@ class Head:
             allowed, reports = logits, any(top is not None for top in tops)
             if masks:
                 allowed = logits.clone() if reports else logits  # log-probabilities are the model's own
-                _forbid(allowed, {row: masks[index] for row, index in enumerate(drawn) if index in masks})
-            tokens = self.sampler.sample(allowed, slots, positions)
+                masked = {row: masks[index] for row, index in enumerate(drawn) if index in masks}
+                _forbid(allowed, masked, self.vocabulary.first)
+            tokens = self.sampler.sample(allowed, slots, positions, sampling)
             if reports:
-                reported = _report(logits, tokens, max(top or 0 for top in tops))
+                reported = _report(self.vocabulary.gather(logits), tokens, max(top or 0 for top in tops))
             tokens = tokens.to("cpu", non_blocking=True)
         scores = {
             index: self._score(hidden[end - chunk.count :], chunk)
@@ -73,15 +75,19 @@ class Head:
     def _score(self, hidden: Tensor, chunk: Chunk) -> list[Callable[[], list[Logprobs]]]:
         targets, top = upload(chunk.scored, self.device), self.sampling[chunk.slot].prompt_logprobs or 0
         parts = zip(hidden[: len(targets)].split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True)
-        return [_report(self.vocabulary.logits(rows), tokens, top) for rows, tokens in parts]
+        return [_report(self.vocabulary.gather(self.vocabulary.logits(rows)), tokens, top) for rows, tokens in parts]
 
 
-def _forbid(logits: Tensor, masks: dict[int, bytes]) -> None:
-    """In each row that has a mask, sets to -inf the logits whose bits are clear."""
+def _forbid(logits: Tensor, masks: dict[int, bytes], first: int) -> None:
+    """In each row that has a mask, sets to -inf the logits whose bits are clear. They start at token `first`."""
+    (start, skipped), width = divmod(first, 8), logits.shape[1]
+    size = 4 * -(-(skipped + width) // 32)
+    own = bytearray().join(mask[start : start + size].ljust(size, b"\0") for mask in masks.values())
     rows = upload(list(masks), logits.device).long()
-    words = upload(np.frombuffer(bytearray().join(masks.values()), np.int32), logits.device).view(len(masks), -1, 1)
+    words = upload(np.frombuffer(own, np.int32), logits.device).view(len(masks), -1, 1)
     bits = (words >> torch.arange(32, dtype=torch.int32, device=logits.device) & 1).flatten(1)
-    logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(bits[:, : logits.shape[1]] == 0, -torch.inf))
+    forbidden = bits[:, skipped : skipped + width] == 0
+    logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(forbidden, -torch.inf))
 
 
 def _report(logits: Tensor, tokens: Tensor, top: int) -> Callable[[], list[Logprobs]]:

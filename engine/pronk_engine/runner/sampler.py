@@ -1,4 +1,4 @@
-"""Keeps each slot's sampling parameters and token counts on the device."""
+"""Keeps each slot's sampling parameters and token counts on the device, and draws with the other ranks."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,15 +6,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pronk_engine.parallel.group import Group
+from pronk_engine.request import SamplingParams
 from pronk_engine.step import Admission
-from pronk_kernels.sampling import IN_PROMPT, IN_REPLY, STOPS, SamplingState, sample
+from pronk_kernels.sampling.heats import merge
+from pronk_kernels.sampling.pick import pick
+from pronk_kernels.sampling.race import race
+from pronk_kernels.sampling.state import IN_PROMPT, IN_REPLY, STOPS, SamplingState
+from pronk_kernels.sampling.top_k import top_k_floors
+from pronk_kernels.sampling.top_p import Nucleus, weigh
 
 
 class Sampler:
     """Draws tokens for slots 0 to `slots` - 1, never waiting for the device. A slot is greedy until it is admitted."""
 
-    def __init__(self, slots: int, vocab_size: int, device: torch.device | str) -> None:
-        self.vocab_size = vocab_size
+    def __init__(self, slots: int, vocab_size: int, device: torch.device | str, group: Group) -> None:
+        self.vocab_size, self.group = vocab_size, group
         self.device = torch.device(device)
         self.state = SamplingState(
             floats=torch.zeros(slots, 6, dtype=torch.float32, device=device),
@@ -43,19 +50,39 @@ class Sampler:
             params.presence_penalty,
         )
         first_stop = admission.prompt_length + params.min_tokens
-        integers = params.seed, min(params.top_k, self.vocab_size), adjusted, first_stop
+        integers = params.seed, self._top_k(params), adjusted, first_stop
         self.state.floats[slot].copy_(self._staged(floats, torch.float32), non_blocking=True)
         self.state.integers[slot].copy_(self._staged(integers, torch.int64), non_blocking=True)
         if adjusted:
             self._fill(self.state.bias[slot], params.logit_bias)
             self._fill(self.state.marks[slot], self._marks(admission))
 
-    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, sampling: Sequence[SamplingParams]) -> Tensor:
         """Draws the token at each position, and remembers it. Returns [rows], int32, with -1 where none can be drawn.
 
-        logits: [rows, vocab], float32, with any row stride; left unchanged. slots, positions: [rows], int32.
+        logits: [rows, width], float32, with any row stride; left unchanged. They are this rank's equal share of the
+        vocabulary, padded at its end. slots, positions: [rows], int32. sampling: what those slots were admitted with.
         """
-        return sample(logits, self.state, slots, positions)
+        state, shared = self.state, self.group.size > 1
+        scores, heats = race(logits, state, slots, positions, self.group.rank * logits.shape[1])
+        if shared:
+            heats = self._gather(merge(heats, state, slots, positions))
+        floors, nucleus = None, None
+        if any(params.temperature and self._top_k(params) for params in sampling):
+            floors = top_k_floors(self._gather(scores), state, slots)
+        if any(params.temperature and params.top_p < 1 for params in sampling):
+            final = merge(heats, state, slots, positions)
+            masses = weigh(scores, final, state, slots, floors)
+            # Gathered and not reduced, so that every rank adds the same numbers in the same order.
+            nucleus = Nucleus(final, self._gather(masses.sum(1, keepdim=True)) if shared else masses)
+        return pick(heats, state, slots, positions, floors, nucleus)
+
+    def _gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, joined along its second dimension."""
+        return self.group.all_gather(x.flatten(1)).contiguous().view(len(x), -1, *x.shape[2:])
+
+    def _top_k(self, params: SamplingParams) -> int:
+        return params.top_k if 0 < params.top_k < self.vocab_size else 0
 
     def _marks(self, admission: Admission) -> Counter[int]:
         prompt, reply = admission.history[: admission.prompt_length], admission.history[admission.prompt_length :]
