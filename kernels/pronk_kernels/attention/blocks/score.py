@@ -1,7 +1,7 @@
 """Scores blocks of index keys.
 
-A *group* is tokens of one sequence that share each load of keys: all its tokens if they are FEW, and otherwise those
-within one block. Only blocks before a token's own are scored, and it sees all their keys, so nothing is masked.
+A *group* is tokens of one sequence that share each load of keys: all its tokens if one MMA holds them, and otherwise
+an aligned run of that many. Only blocks before a token's own count, and it sees all their keys, so nothing is masked.
 
 Every program takes an equal run of the batch's pairs of group and block. So the grid depends on no length, and one
 long sequence fills the GPU whatever its neighbours are.
@@ -18,10 +18,11 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from pronk_kernels.gluon import barriers, jit
-from pronk_kernels.layout import Layout, span_of
+from pronk_kernels.layout import TILE, Layout, span_of
 from pronk_kernels.op import multiprocessors
 
 FEW = gl.constexpr(16)
+SHORT = 256  # tokens in a batch whose groups are a tile at the most. Longer ones have groups of a block
 # These keep the memory bus full. With more in flight, long streams are up to 3% slower.
 STAGES, PROGRAMS = gl.constexpr(2), {1: 3, 2: 2}  # for each SM, by the bytes of an element
 OPENING = gl.constexpr(2)  # starting on a group takes as long as this many blocks
@@ -55,39 +56,46 @@ def score_blocks(q: Tensor, keys: Tensor, layout: Layout, top: int, first: int, 
     boxes = TensorDescriptor.from_tensor(keys.flatten(0, 1), [block, dim], shared)
     batch = Batch(layout.starts, layout.lengths, layout.slots, layout.tile_seqs, layout.tile_positions)
     arguments = q, q.stride(0), boxes, table, table.stride(0), out, width, first, count, batch, top
-    if layout.tiles:
-        _score[2 * sms, heads](*arguments, layout.tiles, True, num_warps=block // 16, maxnreg=128, launch_pdl=True)
-    _score[PROGRAMS[size] * sms, heads](*arguments, layout.seqs, False, maxnreg=128, launch_pdl=True)
+    tokens = len(layout.positions) if layout.tiles else 1
+    group = FEW.value if tokens <= FEW.value else TILE if tokens <= SHORT else block
+    groups, warps = layout.seqs + (group > FEW.value) * layout.tiles, max(4, group // 16)
+    programs = (PROGRAMS[size] if warps == 4 else 2) * sms
+    _score[programs, heads](*arguments, layout.seqs, groups, group, num_warps=warps, maxnreg=128, launch_pdl=True)
 
 
 @jit()
 def _groups(
     base: gl.tensor,
+    seqs: gl.tensor,
     groups: gl.tensor,
     first: gl.tensor,
     count: gl.tensor,
     batch: Batch,
     TOP: gl.constexpr,
     BLOCK: gl.constexpr,
-    TILED: gl.constexpr,
+    GROUP: gl.constexpr,
 ) -> Any:
-    """For each group from `base` on: its blocks to score, slot, first token and tokens, and its blocks that are old."""
+    """For each group from `base` on: its blocks to score, slot, first token and tokens, and its blocks that are old.
+
+    The first `seqs` groups are whole sequences, and the others are tiles. Each is empty if the other kind serves.
+    """
     group = base + gl.arange(0, CHUNK, gl.BlockedLayout([CHUNK // 32], [32], [gl.num_warps()], [0]))
-    seq = gl.minimum(group, groups - 1)
-    if TILED:
-        tile, seq = gl.load(batch.tile_positions + seq), gl.load(batch.tile_seqs + seq)
+    seq, tiled = gl.minimum(group, seqs - 1), (group >= seqs) & (group < groups)
+    if GROUP > FEW:
+        tile = gl.load(batch.tile_positions + (group - seqs), tiled, 0)
+        seq = gl.load(batch.tile_seqs + (group - seqs), tiled, seq)
     start, high, to_token = span_of(seq, batch.starts, batch.lengths)
-    due, low, to_token = (group < groups) & ((high - start > FEW) == TILED), start, to_token.to(gl.int32)
-    if TILED:  # the first tile in each block stands for the others
-        due &= (tile >= 0) & ((tile % BLOCK == 0) | (tile <= low))
-        low, high = gl.maximum(low, tile), gl.minimum(high, (tile // BLOCK + 1) * BLOCK)
+    due, low, to_token = (group < groups) & ((high - start > GROUP) == tiled), start, to_token.to(gl.int32)
+    if GROUP > FEW:  # the first tile in each run stands for the others
+        due &= (tile >= 0) & ((tile % GROUP == 0) | (tile <= low))
+        low, high = gl.maximum(low, tile), gl.where(tiled, gl.minimum(high, (tile // GROUP + 1) * GROUP), high)
     low, high = gl.maximum(low, first - to_token), gl.minimum(high, first + count - to_token)
     blocks = (high - 1) // BLOCK
     blocks = gl.where(due & (low < high) & (blocks >= TOP), blocks, 0)
     return blocks, gl.load(batch.slots + seq), low + to_token, high - low, start // BLOCK
 
 
-@jit("table_stride", "width", "first", "count", "groups")
+@jit("table_stride", "width", "first", "count", "seqs", "groups")
 def _score(
     q: gl.tensor,
     q_stride: gl.tensor,
@@ -100,8 +108,9 @@ def _score(
     count: gl.tensor,
     batch: Batch,
     TOP: gl.constexpr,
+    seqs: gl.tensor,
     groups: gl.tensor,
-    TILED: gl.constexpr,
+    GROUP: gl.constexpr,
 ) -> None:
     BLOCK: gl.constexpr = boxes.block_shape[0]
     DIM: gl.constexpr = boxes.block_shape[1]
@@ -109,13 +118,13 @@ def _score(
     fence_async_shared()
     head, heads, total, turn = gl.program_id(1), gl.num_programs(1), 0, 0
     for base in range(0, groups, CHUNK):
-        blocks = _groups(base, groups, first, count, batch, TOP, BLOCK, TILED)[0]
+        blocks = _groups(base, seqs, groups, first, count, batch, TOP, BLOCK, GROUP)[0]
         total += gl.sum(gl.where(blocks > 0, blocks + OPENING, 0), 0)
     share, extra = total // gl.num_programs(0), total % gl.num_programs(0)
     skip = gl.program_id(0) * share + gl.minimum(gl.program_id(0), extra)
     share += gl.program_id(0) < extra
     for base in range(0, groups, CHUNK):
-        blocks, slots, firsts, counts, olds = _groups(base, groups, first, count, batch, TOP, BLOCK, TILED)
+        blocks, slots, firsts, counts, olds = _groups(base, seqs, groups, first, count, batch, TOP, BLOCK, GROUP)
         costs = gl.where(blocks > 0, blocks + OPENING, 0)
         starts = skip - tl.cumsum(costs, 0) + blocks  # where this program's run starts, among each group's blocks
         starts, stops = gl.maximum(starts, 0), gl.minimum(starts + share, blocks)
@@ -130,7 +139,7 @@ def _score(
             gdc_launch_dependents()
             queries = q + token.to(gl.int64) * q_stride + head * DIM, q_stride, gl.sum(mine * counts, 0)
             scores = out + ((token - first) * heads + head) * width + start
-            _stream(queries, ring, turn, pages, page, stop - start, scores, heads * width, TILED)
+            _stream(queries, ring, turn, pages, page, stop - start, scores, heads * width, GROUP)
             turn += stop - start
             now = gl.min(gl.where((starts < stops) & (index > now), index, CHUNK), 0)
     gdc_wait()
@@ -166,28 +175,29 @@ def _stream(
     blocks: gl.tensor,
     out: gl.tensor,
     out_stride: gl.tensor,
-    TILED: gl.constexpr,
+    GROUP: gl.constexpr,
 ) -> None:
     """An MMA's M side takes 64 rows, so FEW tokens go on its N side."""
     BLOCK: gl.constexpr = ring.tiles.shape[1]
     DIM: gl.constexpr = ring.tiles.shape[2]
-    TOKENS: gl.constexpr = BLOCK if TILED else FEW
+    MANY: gl.constexpr = GROUP > FEW
     DEPTH: gl.constexpr = 256 // ring.tiles.dtype.primitive_bitwidth
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TOKENS, DEPTH])
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK if MANY else GROUP, DEPTH])
     QUERY: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [gl.num_warps(), 1], [1, 0])
     q, q_stride, tokens = queries
-    row = gl.arange(0, TOKENS, gl.SliceLayout(1, QUERY))[:, None]
+    row = gl.arange(0, GROUP, gl.SliceLayout(1, QUERY))[:, None]
     query = gl.load(q + (row * q_stride + gl.arange(0, DIM, gl.SliceLayout(0, QUERY))[None, :]), row < tokens, 0.0)
-    held = gl.allocate_shared_memory(ring.tiles.dtype, [TOKENS, DIM], ring.boxes.layout, query.to(ring.tiles.dtype))
+    held = gl.allocate_shared_memory(ring.tiles.dtype, [GROUP, DIM], ring.boxes.layout, query.to(ring.tiles.dtype))
     fence_async_shared()
     gl.thread_barrier()
-    member = gl.arange(0, TOKENS, gl.SliceLayout(1 if TILED else 0, MMA))
+    member = gl.arange(0, GROUP, gl.SliceLayout(1 if MANY else 0, MMA))
     for block in range(blocks):
         following = gl.load(pages + block + STAGES + 1, block + STAGES + 1 < blocks, 0)
         mbarrier.wait(ring.full.index((turn + block) % STAGES), (turn + block) // STAGES & 1)
-        tile, zeros = ring.tiles.index((turn + block) % STAGES), gl.zeros((BLOCK, TOKENS), gl.float32, MMA)
-        scores = warpgroup_mma(held if TILED else tile, (tile if TILED else held).permute((1, 0)), zeros, use_acc=False)
+        tile = ring.tiles.index((turn + block) % STAGES)
+        zeros = gl.zeros((GROUP, BLOCK) if MANY else (BLOCK, GROUP), gl.float32, MMA)
+        scores = warpgroup_mma(held if MANY else tile, (tile if MANY else held).permute((1, 0)), zeros, use_acc=False)
         gl.thread_barrier()
         _fetch(ring, turn + block, page, block + STAGES < blocks)
-        gl.store(out + block + member * out_stride, gl.max(scores, 1 if TILED else 0), member < tokens)
+        gl.store(out + block + member * out_stride, gl.max(scores, 1 if MANY else 0), member < tokens)
         page = following
