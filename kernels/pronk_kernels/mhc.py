@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pronk_kernels.collectives.reduce import Exchange, count_terms, summed
 from pronk_kernels.gemm.fp8 import BLOCK, FP8, Matrix, quantize_reference
 from pronk_kernels.op import follow, jit, op
 
@@ -42,7 +43,10 @@ class Normed(NamedTuple):
         return self.quantized or Matrix(self.plain)
 
 
-def hyper_connect_reference(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -> Normed:
+def hyper_connect_reference(
+    streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary, exchange: Exchange | None = None
+) -> Normed:
+    assert exchange is None
     projection, base, scale, norm, norm_eps, eps, rounds, fp8 = boundary
     streams.copy_(mix.mT @ torch.cat([y[:, None], streams], 1).float())
     x = streams.float()
@@ -61,11 +65,14 @@ def hyper_connect_reference(streams: Tensor, y: Tensor, mix: Tensor, boundary: B
 
 
 @op(reference=hyper_connect_reference)
-def hyper_connect(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -> Normed:
+def hyper_connect(
+    streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary, exchange: Exchange | None = None
+) -> Normed:
     """Writes one sublayer's output `y` into the streams, and returns the next sublayer's normalised input.
 
     streams: [tokens, 4, hidden]. y: [tokens, hidden]. mix: [tokens, 5, 4] float32, the share of `y` and then of each
     old stream in each new one. All contiguous. Mutates `streams`, and `mix` into the next sublayer's.
+    With an `exchange`, on GPUs, `y` is first summed over its ranks.
     """
     tokens, hidden = y.shape
     projection, base, scale, norm, norm_eps, eps, rounds, fp8 = boundary
@@ -74,7 +81,22 @@ def hyper_connect(streams: Tensor, y: Tensor, mix: Tensor, boundary: Boundary) -
     splits = triton.cdiv(hidden, steps * STEP.value)
     partial = mix.new_empty(tokens, splits, CELLS.value)
     _write_back[(splits, triton.cdiv(tokens, rows))](
-        streams, y, mix, projection, partial, tokens, steps, hidden, rows, tokens <= 64, num_stages=1, launch_pdl=True
+        *(
+            streams,
+            y,
+            mix,
+            projection,
+            partial,
+            exchange,
+            tokens,
+            steps,
+            hidden,
+            rows,
+            tokens <= 64,
+            count_terms(y, exchange),
+        ),
+        num_stages=1,
+        launch_pdl=True,
     )
     out = torch.empty_like(y)
     quantized = Matrix(torch.empty_like(y, dtype=FP8), mix.new_empty(tokens, hidden // BLOCK)) if fp8 else None
@@ -95,11 +117,13 @@ def _write_back(
     mix: tl.tensor,
     projection: tl.tensor,
     partial: tl.tensor,
+    exchange: Exchange,
     tokens: tl.tensor,
     steps: tl.tensor,
     HIDDEN: tl.constexpr,
     ROWS: tl.constexpr,
     EARLY: tl.constexpr,
+    RANKS: tl.constexpr,
 ) -> None:
     """Updates some columns of the streams, and leaves their part of each token's sums in `partial`.
 
@@ -120,8 +144,11 @@ def _write_back(
         column = (split * steps + step) * STEP + tl.arange(0, STEP)
         inside = live & _exists(column, HIDDEN)
         place = streams + token * 4 * HIDDEN + column
-        update = tl.load(y + token * HIDDEN + column, inside, 0.0).to(tl.float32)
+        if not RANKS:
+            update = tl.load(y + token * HIDDEN + column, inside, 0.0).to(tl.float32)
         old = [tl.load(place + i * HIDDEN, inside, 0.0).to(tl.float32) for i in (0, 1, 2, 3)]
+        if RANKS:
+            update = _summed(y, split, tokens, exchange, HIDDEN, ROWS, RANKS)
         if not EARLY:  # last, or ptxas waits for the weights before it has asked for all the streams
             weights = _weights(projection, column, HIDDEN)
         for j in tl.static_range(4):
@@ -136,6 +163,26 @@ def _write_back(
     lane = tl.arange(0, 64)
     tl.store(partial + FIRST + lane, projected.T, live & (lane < 24))
     tl.store(partial, tl.sum(squares, 1)[:, None], live)
+
+
+@jit()
+def _summed(
+    y: tl.tensor,
+    split: tl.tensor,
+    tokens: tl.tensor,
+    exchange: Exchange,
+    HIDDEN: tl.constexpr,
+    ROWS: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> tl.tensor:
+    """The program's tile of the ranks' sum. So few tokens take one step."""
+    QUADS: tl.constexpr = STEP // 4
+    index = tl.arange(0, ROWS * QUADS)
+    token, quad = tl.program_id(1) * ROWS + index // QUADS, split * QUADS + index % QUADS
+    total = summed(
+        y, token * (HIDDEN // 4) + quad, (token < tokens) & _exists(4 * quad, HIDDEN), exchange, RANKS, HIDDEN
+    )
+    return total.reshape(ROWS, STEP).to(tl.float32)
 
 
 @jit()

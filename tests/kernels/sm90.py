@@ -27,11 +27,16 @@ from pronk_engine.runner.sampler import Sampler
 from pronk_engine.weights.reader import Weights
 from pronk_kernels.activation import Swiglu
 from pronk_kernels.attention.gathered import sparse_attention
+from pronk_kernels.collectives.peers import Peers
+from pronk_kernels.collectives.reduce import Exchange
 from pronk_kernels.gemm.fp8 import FP8, Matrix
 from pronk_kernels.layout import Layout
 from pronk_kernels.logprobs import logprobs
+from pronk_kernels.mhc import Boundary, hyper_connect
 from pronk_kernels.moe.experts import experts
+from pronk_kernels.moe.mega import Mailbox, mega_experts
 from pronk_kernels.moe.routing import Routes
+from pronk_kernels.norm import add_rms_norm
 from pronk_kernels.pages import list_pages
 from tests import releases
 
@@ -100,16 +105,40 @@ def run_model(raw, ranks, fp8_cache=False, expert_parallel=False):
         logprobs(model.vocabulary.gather(logits), tokens, 5)
 
 
+def fp8_experts(count, hidden, width):
+    sides = (2 * width, hidden), (hidden, width)
+    return [Matrix(torch.empty(count, n, k, dtype=FP8), torch.empty(count, n // 128, k // 128)) for n, k in sides]
+
+
 def run_expert_rank():
     """DeepSeek-V4-Flash's experts on one of eight ranks, each row for one expert. No model here does that."""
     with torch.device("meta"):
-        gate_up, down = (
-            Matrix(torch.empty(32, n, k, dtype=FP8), torch.empty(32, n // 128, k // 128))
-            for n, k in [(4096, 4096), (4096, 2048)]
-        )
+        gate_up, down = fp8_experts(32, 4096, 2048)
         for rows in (32, 8192):
             routes = Routes(torch.empty(rows, 1, dtype=torch.int32), torch.empty(rows, 1))
             experts(torch.empty(rows, 4096, dtype=torch.bfloat16), routes, gate_up, down, Swiglu(10.0))
+
+
+def run_collectives():
+    """No simulated rank uses them. GLM's experts take every tiling, and DeepSeek-V4-Pro's the largest."""
+
+    def connect(ranks):
+        return lambda size: Peers([torch.empty(size, dtype=torch.uint8)] * ranks, 1, torch.empty(1, dtype=torch.int64))
+
+    with torch.device("meta"):
+        empty = partial(torch.empty, dtype=torch.bfloat16)
+        boundary = Boundary(empty(24, 16384), torch.empty(24), torch.empty(3), empty(4096), 1e-5, 1e-6, 20)
+        hyper_connect(
+            empty(9, 4, 4096), empty(9, 4096), torch.empty(9, 5, 4), boundary, Exchange.open(connect(8), 8, 4096)
+        )
+        add_rms_norm(empty(9, 6144), empty(9, 6144), torch.empty(6144), 1e-5, 1.0, Exchange.open(connect(8), 8, 6144))
+        layers = (4, 73, 9, 4096, 2048, (64, 128, 256, 4096)), (8, 49, 7, 7168, 3072, (4096,))
+        for ranks, held, choices, hidden, width, batches in layers:
+            mailbox = Mailbox.open(connect(ranks), ranks, held, 4096, choices, hidden)
+            weights = fp8_experts(held, hidden, width)
+            for tokens in batches:
+                routes = Routes(torch.empty(tokens, choices, dtype=torch.int32), torch.empty(tokens, choices))
+                mega_experts(empty(tokens, hidden), routes, *weights, Swiglu(10.0), mailbox, tokens, shared=True)
 
 
 def run_sparse_attention():
@@ -121,7 +150,7 @@ def run_sparse_attention():
 
 
 RUNS = {name: partial(run_model, *model) for name, model in MODELS.items()}
-RUNS |= {"expert-rank": run_expert_rank, "sparse-attention": run_sparse_attention}
+RUNS |= {"expert-rank": run_expert_rank, "collectives": run_collectives, "sparse-attention": run_sparse_attention}
 
 if __name__ == "__main__":
     kernels = compile_instead_of_launching()

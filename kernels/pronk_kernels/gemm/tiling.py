@@ -49,6 +49,8 @@ LADDER = Tiling(64, 32, 4, 4), Tiling(64, 64, 2, 6), Tiling(128, 64, 2, 4), Tili
 NARROW = Tiling(16, 64, 2, 5, blocks=2), Tiling(32, 64, 2, 4, blocks=2)
 UNSORTED = ExpertTiling(Tiling(8, 64, 4, 3, blocks=2), Tiling(8, 128, 2, 3, blocks=2), sort=False)
 SPLIT = UNSORTED._replace(first=UNSORTED.first._replace(splits=2))
+# For MegaMoE, with the most rows that an expert has on average. Its tiles hold all 128 columns that share an FP8 scale.
+MEGA = (10, Tiling(16, 256, 1, 6)), (24, Tiling(32, 256, 1, 5)), (52, Tiling(64, 256, 1, 5)), (inf, WIDE)
 # For MXFP8 weights, whose rows of activations take twice the shared memory. A warpgroup takes 64 columns of each 128.
 MX_WIDE = Tiling(128, 256, 1, 3)
 MX_LADDER = (
@@ -101,3 +103,8 @@ def tile_experts(
     else:  # so few pairs seldom share an expert, and sorting them would cost more than it saves
         tiling = SPLIT if pairs * UNSORTED.first.items(1, 2 * width) < 0.75 * sms else UNSORTED
     return tiling.fit(k_bytes)
+
+
+def tile_mega(pairs: int, experts: int) -> Tiling:
+    """The narrowest tile that seldom leaves an expert a second, which would read its weights again."""
+    return next(tiling for most, tiling in MEGA if pairs / experts <= most)

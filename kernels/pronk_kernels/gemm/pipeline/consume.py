@@ -33,7 +33,7 @@ def consume(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
         if count > FIRST_ROW:
             zeros = gl.zeros(SHAPE, gl.float32, MMA)
             if P.halves == 2 and job.w_scales is not None:
-                left, right, stage, phase = _sum_wide(zeros, ring, stage, phase, steps, job.tiles < 0, ME, P)
+                left, right, stage, phase = sum_wide(zeros, ring, stage, phase, steps, job.tiles < 0, ME, P)
             else:
                 left, right, stage, phase = _sum(zeros, ring, stage, phase, steps, job.w_scales is not None, ME, P)
             if P.gated:
@@ -42,13 +42,20 @@ def consume(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
             if P.halves == 2 and not P.gated:
                 store(right, staging, job, tile, count, column + P.width, split, FIRST_ROW, P)
         elif ME > 0 and count > 0:  # a half-empty tile
-            for _ in range(steps):
-                mbarrier.wait(ring.full.index(stage), phase)
-                arrive(ring.empty.index(stage))
-                stage, phase = advance(stage, phase, P)
+            stage, phase = skip(ring, stage, phase, steps, P)
         item, turn = next_item(job, ring, item, turn)
     if not P.scatter:
         tma.store_wait(0)
+
+
+@jit()
+def skip(ring: Ring, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, P: gl.constexpr) -> Any:
+    """Frees an item's stages unread."""
+    for _ in range(steps):
+        mbarrier.wait(ring.full.index(stage), phase)
+        arrive(ring.empty.index(stage))
+        stage, phase = advance(stage, phase, P)
+    return stage, phase
 
 
 @jit()
@@ -118,7 +125,7 @@ def _sum(
 
 
 @jit()
-def _sum_wide(
+def sum_wide(
     zeros: gl.tensor,
     ring: Ring,
     stage: gl.tensor,
@@ -128,7 +135,7 @@ def _sum_wide(
     ME: gl.constexpr,
     P: gl.constexpr,
 ) -> Any:
-    """`_sum` for FP8 tiles of 128 x 256, which are bound by arithmetic.
+    """`_sum` for FP8 tiles of 256 weights, which at 128 rows are bound by arithmetic.
 
     The tensor cores stay busy only if one warpgroup gets from an MMA's end to its next one while the other's runs. So
     nothing but the scaling stands between them: waits, barriers and loads of scales all hide behind something else.
@@ -137,7 +144,8 @@ def _sum_wide(
     the last part's registers, where it would otherwise start one early and spill.
     """
     left, right, part = zeros, zeros, zeros
-    right_scale = gl.zeros((P.share,), gl.float32, gl.SliceLayout(1, zeros.type.layout))[:, None]
+    AXIS: gl.constexpr = 0 if P.swap else 1
+    right_scale = gl.expand_dims(gl.zeros((P.share,), gl.float32, gl.SliceLayout(AXIS, zeros.type.layout)), AXIS)
     gl.thread_barrier()  # or Triton puts one at the top of the loop, for the sake of the last tile's store
     for step in range(steps):
         mbarrier.wait(ring.full.index(stage), phase)

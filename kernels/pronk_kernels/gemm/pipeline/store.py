@@ -1,5 +1,7 @@
 """Epilogues: from a warpgroup's accumulators to global memory."""
 
+from typing import Any
+
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
@@ -31,19 +33,40 @@ def swiglu(
     # With weights on the MMA's M side a thread holds 16 rows: too many to look up for itself.
     row = FIRST_ROW + gl.arange(0, P.share, gl.BlockedLayout([1], [32], [4], [0]) if P.mx else ROWS)
     weight = gl.convert_layout(gl.load(job.pair_weights + pairs_of(job, tile, row, P), row < count, 0.0), ROWS)
+    y = activated(gate, up, P)
+    if job.out_scales is None:
+        y *= weight[:, None]
+    else:
+        y = quantized(y, weight, job.out_scales + (column // 128 * job.out_rows + tile * P.rows + row))
+    return y
+
+
+@jit()
+def activated(gate: gl.tensor, up: gl.tensor, P: gl.constexpr) -> gl.tensor:
     if P.limit is not None:
         gate, up = gl.minimum(gate, P.limit), tl.clamp(up, -P.limit, P.limit)
     # sigmoid(x) = (tanh(x/2) + 1) / 2 takes one special-function instruction instead of two. Its error is 2^-12.
     half = gate * 0.5
     tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half * P.alpha], gl.float32, True, 1)
-    y = (half * tanh + half) * (up + P.shift if P.shift != 0 else up)
-    if job.out_scales is None:
-        y *= weight[:, None]
-    else:
-        scale = gl.maximum(gl.max(gl.abs(y), 1), 1e-10) / 448
-        gl.store(job.out_scales + (column // 128 * job.out_rows + tile * P.rows + row), scale * weight)
-        y *= (1 / scale)[:, None]
-    return y
+    return (half * tanh + half) * (up + P.shift if P.shift != 0 else up)
+
+
+@jit()
+def quantized(y: gl.tensor, weight: gl.tensor, scales: gl.tensor) -> gl.tensor:
+    """Stores each row's scale, times its `weight`, and returns its codes before rounding."""
+    scale = gl.maximum(gl.max(gl.abs(y), 1), 1e-10) / 448
+    gl.store(scales, scale * weight)
+    return y * (1 / scale)[:, None]
+
+
+@jit()
+def spread(staging: gl.shared_memory_descriptor) -> Any:
+    """Its rows and its columns, dealt out so that a thread has 16 bytes and eight threads a line."""
+    VECTOR: gl.constexpr = 128 // staging.dtype.primitive_bitwidth
+    LANES: gl.constexpr = min(8, staging.shape[1] // VECTOR)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // LANES, LANES], [4, 1], [1, 0])
+    rows = gl.arange(0, staging.shape[0], gl.SliceLayout(1, LAYOUT))
+    return rows[:, None], gl.arange(0, staging.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @jit()
@@ -59,17 +82,14 @@ def store(
     P: gl.constexpr,
 ) -> None:
     """Accumulators hold two neighbouring columns a thread, so they pass through `staging`, which is swizzled."""
-    WIDTH: gl.constexpr = staging.shape[1]
     values = values.to(staging.dtype)
     if P.scatter:
-        VECTOR: gl.constexpr = 128 // staging.dtype.primitive_bitwidth
-        LANES: gl.constexpr = min(8, WIDTH // VECTOR)
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, VECTOR], [32 // LANES, LANES], [4, 1], [1, 0])
-        row = FIRST_ROW + gl.arange(0, P.share, gl.SliceLayout(1, LAYOUT))[:, None]
+        row, columns = spread(staging)
+        row += FIRST_ROW
         target = (pairs_of(job, tile, row, P) + split * job.out_rows).to(gl.int64)
-        n, columns = job.n_eights * 8, column + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+        n, columns = job.n_eights * 8, column + columns
         staging.store(values)
-        gl.store(job.out + (target * n + columns), staging.load(LAYOUT), (row < count) & (columns < n))
+        gl.store(job.out + (target * n + columns), staging.load(row.type.layout), (row < count) & (columns < n))
     else:
         # The warpgroup goes on to its next tile while TMA drains this one.
         tma.store_wait(0)
