@@ -35,7 +35,7 @@ def main() -> None:
     add(
         "--only",
         choices=FAMILIES,
-        help="gemm: for moe-* and dense-*; blocks: for index-* and block-*; attention: for the rest",
+        help="gemm: for moe-*, mega-* and dense-*; blocks: for index-* and block-*; attention: for the rest",
     )
     options = parser.parse_args()
     if not re.fullmatch(r"3\.\d+", options.python_version):

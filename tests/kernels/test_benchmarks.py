@@ -43,6 +43,7 @@ from pronk_kernels.layout import Span  # noqa: E402
 H200 = Ceilings(read=4.3e12, fp8=1.5e15, bf16=7.9e14)
 SMALL = {
     "moe": {"hidden": 256, "width": 256, "experts": 9},
+    "mega": {"hidden": 256, "width": 128, "experts": 2, "top_k": 2, "ranks": 2},
     "dense": {"n": 256, "k": 384},
     "sparse": {"heads": 8, "rows": 24, "context": 50},
     "mla-prefill": {"heads": 2, "rows": 32, "start": 70},
@@ -171,7 +172,8 @@ def test_the_peers_get_the_same_scales_column_major():
     assert torch.equal(dense.column_major(scales, 4), scales)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "dense-router"])  # its CPU twin rounds to bf16
+# The router's CPU twin rounds to bf16, and MegaMoE has none.
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith(("dense-router", "mega"))])
 def test_our_output_passes_the_check(name):
     case = small_case(name)
     assert Check(case).error([case.ours(*arguments) for arguments in case.inputs]) < case.tolerance
@@ -191,6 +193,21 @@ def test_a_spoilt_output_fails_the_check(spoil):
     case = small_case("moe-glm-tp4", size=100)
     first, last = (case.ours(*arguments) for arguments in case.inputs)
     assert Check(case).error([first, spoil(last)]) > case.tolerance
+
+
+def test_mega_moe_is_checked_on_what_it_sends_and_on_its_own_sum():
+    case = small_case("mega-deepseek-flash", 6)
+    arguments, rows = case.inputs[0], torch.arange(len(case.inputs[0][0]))
+    scene, check = arguments[-1], Check(replace(case, inputs=[arguments]))
+    results = case.reference(rows, *arguments).bfloat16().split(scene.received.sum((1, 2)).tolist())
+    for box, received, sent in zip(scene.mailboxes, scene.received, results, strict=True):
+        box.results[received] = sent
+    summed = scene.mailboxes[0].results.sum(1)
+
+    assert check.error([case.collect(summed, *arguments)]) < 0.01
+    assert check.error([case.collect(summed * 0.8, *arguments)]) > case.tolerance
+    case.restore()
+    assert check.error([case.collect(summed, *arguments)]) == torch.inf
 
 
 def test_a_long_row_does_not_hide_a_wrong_short_one():

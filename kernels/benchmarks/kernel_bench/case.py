@@ -41,6 +41,7 @@ class Case:
     work: Work
     tilings: Mapping[str, Contender] = field(default_factory=dict)  # ours, with the heuristic overruled
     restore: Callable[[], None] = lambda: None  # puts back the inputs that a call mutates
+    collect: Callable[..., Tensor] = lambda output, *_: output  # (our output, *inputs) in the peers' form, untimed
     distance: Callable[[Tensor, Tensor], float] = relative_distance  # of an output's rows from the reference's
 
     def contenders(self, rivals: Rivals = "peers", only: Sequence[str] = ()) -> dict[str, Contender]:

@@ -3,11 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kernel_bench import blocks, dense, kda, mla, moe
+from kernel_bench import blocks, dense, kda, mega, mla, moe
 from kernel_bench.case import Case
 from kernel_bench.inputs import MOST_CALLS
 
-BENCHMARKS = (*moe.BENCHMARKS, *dense.BENCHMARKS, *mla.BENCHMARKS, *kda.BENCHMARKS, *blocks.BENCHMARKS)
+BENCHMARKS = (
+    *moe.BENCHMARKS,
+    *mega.BENCHMARKS,
+    *dense.BENCHMARKS,
+    *mla.BENCHMARKS,
+    *kda.BENCHMARKS,
+    *blocks.BENCHMARKS,
+)
 NAMES = tuple(dict.fromkeys(benchmark.name for benchmark in BENCHMARKS))
 DIMENSIONS = tuple(dict.fromkeys(dimension for benchmark in BENCHMARKS for dimension in benchmark.shape))
 

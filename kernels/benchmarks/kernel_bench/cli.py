@@ -24,6 +24,7 @@ HELP = {
     "context": "cache rows that they are chosen from, in each sequence",
     "start": "tokens before the chunk",
     "queries": "query tokens a sequence",
+    "ranks": "that share the experts; --experts counts one rank's",
 }
 
 
@@ -63,7 +64,8 @@ def make_parser() -> argparse.ArgumentParser:
         type=lambda text: [positive(size) for size in text.split(",")],
         default=[],
         metavar="N,N",
-        help="tokens; for moe-deepseek, rows an expert; for *-decode, sequences; for kda-prefill, tokens a sequence",
+        help="tokens; for moe-deepseek, rows an expert; for mega, tokens a rank; "
+        "for *-decode, sequences; for kda-prefill, tokens a sequence",
     )
     for dimension in DIMENSIONS:
         add(option(dimension), type=whole if dimension == "start" else positive, metavar="N", help=HELP.get(dimension))
@@ -85,7 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.exit("The kernel benchmark needs a Hopper GPU (H100, H200 or H20), and torch sees none.")
     if options.jobs > 1 or options.compile_only:
         with compiling(rows, options.jobs, options.rivals, options.rival), suppress(peers.MissingPeerError):
-            needs_vllm = any(row.name.startswith(("moe-glm", "moe-deepseek", "dense-fp8")) for row in rows)
+            needs_vllm = any(row.name.startswith(("moe-glm", "moe-deepseek", "mega", "dense-fp8")) for row in rows)
             if needs_vllm and options.rivals == "peers" and not options.compile_only:
                 peers.load(VLLM_MOE)  # takes as long as many compiles
     if options.compile_only:

@@ -48,7 +48,10 @@ def measure(
     for name, graph in graphs.items():
         # Checking last also catches state that one replay leaves for the next.
         case.restore()
-        outcomes[name] = judge(times[name], check.error(graph.fresh_outputs()), case.tolerance)
+        outputs = graph.fresh_outputs()
+        if name not in case.peers:
+            outputs = [case.collect(output, *inputs) for output, inputs in zip(outputs, case.inputs, strict=True)]
+        outcomes[name] = judge(times[name], check.error(outputs), case.tolerance)
         if profile:
             outcomes[name].kernels = graph.kernel_times()
     return outcomes

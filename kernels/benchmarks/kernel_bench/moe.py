@@ -109,7 +109,7 @@ def _start_workspace() -> None:
 
 
 @lru_cache(maxsize=1)
-def _weights(mx: bool, hidden: int, width: int, experts: int) -> tuple[Matrix, Matrix]:
+def layer_weights(mx: bool, hidden: int, width: int, experts: int) -> tuple[Matrix, Matrix]:
     torch.manual_seed(0)
     make = mx_weight if mx else fp8_weight
     return make(experts, 2 * width, hidden), make(experts, hidden, width)
@@ -143,7 +143,7 @@ def build(
         return Work(flops, weight_bytes(routes) + 2 * x.nbytes, "bf16" if layer.mx else "fp8")
 
     ours = partial(our_experts, form=layer.form)
-    weights = _weights(layer.mx, hidden, width, experts + layer.shared)
+    weights = layer_weights(layer.mx, hidden, width, experts + layer.shared)
     torch.manual_seed(1)
     routes = [draw()]
     x = randn(len(routes[0].experts), hidden, std=layer.std)

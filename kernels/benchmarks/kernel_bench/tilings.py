@@ -10,6 +10,7 @@ from torch import Tensor
 from kernel_bench.case import Contender
 from pronk_kernels.gemm.tiling import (
     LADDER,
+    MEGA,
     MX_EXPERTS,
     MX_LADDER,
     MX_UNSORTED,
@@ -41,6 +42,13 @@ def of_experts(ours: Contender, pairs: int, experts: int, mx: bool = False) -> d
     ladder = [each for _, each in MX_EXPERTS] if mx else [*NARROW, WIDE]
     tilings |= {_name(each): ExpertTiling(each, each) for each in ladder}
     return {name: force(tiling) for name, tiling in tilings.items()}
+
+
+def of_mega(ours: Contender) -> dict[str, Contender]:
+    def force(tiling: Tiling) -> Contender:
+        return partial(_forced, ours, "moe.mega.launch.tile_mega", lambda *sizes: tiling)
+
+    return {_name(tiling): force(tiling) for _, tiling in MEGA}
 
 
 def _name(tiling: Tiling) -> str:
