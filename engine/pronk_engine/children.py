@@ -1,5 +1,6 @@
 """The scheduler and the ranks, as the caller's process sees them."""
 
+import logging
 import os
 import tempfile
 import time
@@ -13,6 +14,8 @@ from pronk_engine.errors import EngineError, StartupError
 from pronk_engine.messages import PULSE_SECONDS, Event, Progress, Pulse, Ready, Report, StartScheduler
 from pronk_engine.nodes.rendezvous import Host
 from pronk_engine.processes import Processes
+
+logger = logging.getLogger(__name__)
 
 
 class Children:
@@ -89,6 +92,8 @@ class Children:
     def _note(self, event: Event | None) -> None:
         if isinstance(event, Ready):
             self._unready -= 1
+            for level, note in event.notes:
+                logger.log(level, "%s", note)
             if event.capacity is not None:
                 self.capacity = event.capacity
         elif isinstance(event, Progress) and self._progress is not None:

@@ -40,6 +40,7 @@ class EngineConfig(Struct, frozen=True):
     node_rank: int = 0
     master_addr: str = "127.0.0.1"  # node 0's
     master_port: int = 29501
+    disable_custom_all_reduce: bool = False  # and MegaMoE: ranks talk through NCCL alone
 
 
 def own_ranks(config: EngineConfig) -> range:

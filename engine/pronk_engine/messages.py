@@ -52,6 +52,7 @@ class Progress(_Message, frozen=True):
 
 class Ready(_Message, frozen=True):
     capacity: Capacity | None  # from rank 0 alone
+    notes: list[tuple[int, str]] = []  # lines for the log, with their levels
 
 
 class Report(_Message, frozen=True):

@@ -48,7 +48,7 @@ def check_config(config: EngineConfig) -> None:
     for field in ("tensor_parallel_size", "nnodes", "step_timeout", *given_limits):
         value = getattr(config, field)
         require(field, type(value) is int and 0 < value < 2**31, "a positive integer below 2**31")
-    for field in ("enable_prefix_caching", "enforce_eager", "enable_expert_parallel"):
+    for field in ("enable_prefix_caching", "enforce_eager", "enable_expert_parallel", "disable_custom_all_reduce"):
         require(field, type(getattr(config, field)) is bool, "True or False")
     for field in ("revision", "download_dir"):
         value = getattr(config, field)

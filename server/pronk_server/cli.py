@@ -97,6 +97,9 @@ def serve(
     tensor_parallel_size: Annotated[
         int, Option("--tensor-parallel-size", "-tp", min=1, help="The ranks to split the model over.")
     ] = 1,
+    disable_custom_all_reduce: Annotated[
+        bool, Option("--disable-custom-all-reduce", help="Use NCCL alone: neither the fused all-reduce nor MegaMoE.")
+    ] = False,
     enable_expert_parallel: Annotated[
         bool,
         Option(
@@ -161,6 +164,7 @@ def serve(
             load_format=load_format,
             tensor_parallel_size=tensor_parallel_size,
             enable_expert_parallel=enable_expert_parallel,
+            disable_custom_all_reduce=disable_custom_all_reduce,
             simulate_tp=simulate_tp,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,

@@ -17,6 +17,7 @@ from pronk_kernels.gemm.fp8 import Matrix
 from pronk_kernels.layout import Layout
 from pronk_kernels.mhc import Normed
 from pronk_kernels.moe.experts import experts
+from pronk_kernels.moe.mega import can_fuse, mega_experts
 from pronk_kernels.moe.routing import Router, Routes, route
 
 PLAIN = Swiglu()
@@ -79,10 +80,14 @@ class Moe:
         if self.gate_up.mx != self.down.mx:
             raise StartupError(f"Only some of the experts' matrices in {weights.prefix[:-1]} are MXFP8. All must be.")
         self.form = form
-        self.takes_fp8 = self.gate_up.block_fp8
+        self.takes_fp8, self.fusable = self.gate_up.block_fp8, can_fuse(self.gate_up, self.down)
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
         routes = route(float32_linear(x.plain, self.gate), self.router, share.live)
+        if share.mailbox:
+            return mega_experts(
+                x.plain, routes, self.gate_up, self.down, self.form, share.mailbox, share.rows, self.router.shared
+            )
         rows, (chosen, weights) = share.gather_matrix(x.narrowest, *routes)
         routes = Routes(self.placement.own(chosen) if self.placement else chosen, weights)
         return share.reduce(experts(rows.values, routes, self.gate_up, self.down, self.form, rows.scales))

@@ -21,6 +21,7 @@ from pronk_kernels.attention.indexer import drops_pools, select_pools
 from pronk_kernels.attention.latents import store_latents
 from pronk_kernels.attention.pooling import Pooling, pool_keys
 from pronk_kernels.attention.sparse_mla import absorbed_mla, masking_wins, sparse_mla
+from pronk_kernels.collectives.reduce import Exchange
 from pronk_kernels.gemm.dense import linear
 from pronk_kernels.gemm.fp8 import FP8, Matrix
 from pronk_kernels.kda.attention import kda
@@ -182,6 +183,11 @@ def _boundary(config: Any, layer: Weights, name: str, norm: str, fp8: bool) -> B
     )
 
 
+def _empty_streams(y: Tensor) -> tuple[Tensor, Tensor]:
+    """Streams of zeros, and a mix that writes all of `y` into each."""
+    return y.new_zeros(len(y), STREAMS, y.shape[1]), y.new_ones(len(y), 1 + STREAMS, STREAMS, dtype=torch.float32)
+
+
 def _check(config: Any) -> None:
     require(
         config,
@@ -237,12 +243,15 @@ class Glm:
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
         share = Share(self.vocabulary.group, layout, may_split=True)
         y = self.vocabulary.embed(share.take(tokens))
-        # Each stream starts as the embedding: all of it, written into nothing.
-        streams = y.new_zeros(y.shape[0], STREAMS, y.shape[1])
-        mix = y.new_ones(y.shape[0], 1 + STREAMS, STREAMS, dtype=torch.float32)
+        streams, mix = _empty_streams(y)  # so each starts as the embedding
         x = hyper_connect(streams, y, mix, self.boundaries[0])
         for sublayer, boundary in zip(self.sublayers, self.boundaries[1:], strict=True):
             if sublayer is self.sublayers[-1]:  # no token sees another from here on, so most need no experts
                 share.live = layout.wanted[share.tokens]
-            x = hyper_connect(streams, sublayer(x, layout, share), mix, boundary)
+            x = hyper_connect(streams, sublayer(x, layout, share), mix, boundary, share.exchange)
         return share.gather(x.plain)
+
+    def try_boundary(self, y: Tensor, exchange: Exchange | None) -> Tensor:
+        streams, mix = _empty_streams(y)
+        hyper_connect(streams, y, mix, self.boundaries[1], exchange)
+        return streams.flatten(1)

@@ -11,6 +11,7 @@ from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.models.model import Sublayer, require
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
+from pronk_kernels.collectives.reduce import Exchange
 from pronk_kernels.layout import Layout
 from pronk_kernels.mhc import Normed
 from pronk_kernels.norm import add_rms_norm, rms_norm
@@ -49,5 +50,10 @@ class Llama:
         residual = self.vocabulary.embed(tokens) * self.embedding_scale
         x = rms_norm(residual, self.norms[0], self.eps)
         for sublayer, norm in zip(self.sublayers, self.norms[1:], strict=True):
-            x = add_rms_norm(sublayer(Normed(x), layout, share), residual, norm, self.eps, self.residual_scale)
+            y = sublayer(Normed(x), layout, share)
+            x = add_rms_norm(y, residual, norm, self.eps, self.residual_scale, share.exchange)
         return x
+
+    def try_boundary(self, y: Tensor, exchange: Exchange | None) -> Tensor:
+        add_rms_norm(y, residual := y.new_zeros(y.shape), self.norms[0], self.eps, self.residual_scale, exchange)
+        return residual

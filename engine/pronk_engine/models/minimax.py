@@ -18,6 +18,7 @@ from pronk_kernels.activation import Swiglu
 from pronk_kernels.attention.blocks import block_attention, select_blocks
 from pronk_kernels.attention.heads import prepare_heads
 from pronk_kernels.attention.paged import paged_attention
+from pronk_kernels.collectives.reduce import Exchange
 from pronk_kernels.gemm.dense import linear
 from pronk_kernels.gemm.fp8 import FP8
 from pronk_kernels.layout import Layout
@@ -182,5 +183,9 @@ class MiniMax:
         for sublayer, norm in zip(self.sublayers, self.norms[1:], strict=True):
             if sublayer is self.sublayers[-1]:  # no token sees another from here on, so most need no experts
                 share.live = layout.wanted[share.tokens]
-            x = add_rms_norm(sublayer(Normed(x), layout, share), residual, norm, self.eps, 1.0)
+            x = add_rms_norm(sublayer(Normed(x), layout, share), residual, norm, self.eps, 1.0, share.exchange)
         return share.gather(x)
+
+    def try_boundary(self, y: Tensor, exchange: Exchange | None) -> Tensor:
+        add_rms_norm(y, residual := y.new_zeros(y.shape), self.norms[0], self.eps, 1.0, exchange)
+        return residual

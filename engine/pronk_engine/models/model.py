@@ -10,6 +10,7 @@ from pronk_engine.errors import StartupError
 from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
+from pronk_kernels.collectives.reduce import Exchange
 from pronk_kernels.layout import Layout
 from pronk_kernels.mhc import Normed
 
@@ -21,12 +22,16 @@ class Model(Protocol):
     ASSUMED: ClassVar[dict[str, object]]  # by dotted path: keys that transformers drops, and the one value served
     skipped: str  # matches the stored tensors that are left unread on purpose
     vocabulary: Vocabulary
+    sublayers: list[Sublayer]
 
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
         """Reads this rank's weights, and declares what it caches. `config` is transformers' text config."""
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
         """[tokens] ids to the [tokens, hidden] states that the head takes. Only the `wanted` need be right."""
+
+    def try_boundary(self, y: Tensor, exchange: Exchange | None) -> Tensor:
+        """Runs what follows a sublayer on an empty residual, and returns that as [tokens, any width]."""
 
 
 def require(config: Any, **allowed: tuple[object, ...]) -> None:

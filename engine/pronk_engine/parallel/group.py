@@ -1,12 +1,16 @@
 """One rank's view of the tensor-parallel group."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from pronk_engine.errors import StartupError
+from pronk_engine.parallel.custom import Custom
+from pronk_kernels.collectives.reduce import Exchange
+from pronk_kernels.moe.mega import Mailbox
 from pronk_kernels.repeat import repeat_rows
 
 # The link model: NVLink's usable rate for one GPU in one direction, and the fixed cost of a collective.
@@ -29,6 +33,12 @@ class Group:
         self.size = size
         self.token_rank = size - 1  # whose share of a batch it takes. The last is the slowest, unless it is padding
         self.modelled_seconds = 0.0
+        self.fused_reduce: Custom[Exchange] | None = None
+        self.mega_moe: Custom[Mailbox] | None = None
+
+    @property
+    def customs(self) -> list[Custom[Any]]:
+        return [custom for custom in (self.fused_reduce, self.mega_moe) if custom]
 
     def share(self, total: int, what: str) -> range:
         """This rank's equal part of `total` things."""
@@ -99,6 +109,6 @@ class DistributedGroup(Group):
         return outs
 
     def minimum(self, value: int) -> int:
-        least = torch.tensor(value, device=self.device)
+        least = torch.tensor(int(value), device=self.device)
         dist.all_reduce(least, dist.ReduceOp.MIN)
         return int(least)

@@ -28,6 +28,9 @@ class Share:
         # A simulated rank stands in the last place, which may be all padding. So its values come from the first.
         self._source = group.rank * self.rows if self.split else 0
         self.live = self.take(layout.token_slots)  # 0 for the rows whose results nothing needs
+        self.exchange = group.fused_reduce.at(self.total) if group.fused_reduce and not self.split else None
+        # Unsplit, every rank has every token already, and so there is nothing to dispatch.
+        self.mailbox = group.mega_moe.at(self.total) if group.mega_moe and self.split else None
 
     def take(self, x: Tensor) -> Tensor:
         """The share's rows of activations that every rank has in full."""
@@ -51,9 +54,9 @@ class Share:
         return Matrix(*gathered[: len(parts)]), gathered[len(parts) :]
 
     def reduce(self, x: Tensor) -> Tensor:
-        """The share's rows of the sum over ranks. May overwrite `x`."""
+        """The share's rows of the sum over ranks. May overwrite `x`. With an `exchange`, the next boundary sums."""
         if not self.split:
-            return self.group.all_reduce(x)
+            return x if self.exchange else self.group.all_reduce(x)
         return self.group.reduce_scatter(_padded(x, self.rows * self.group.size))[: self.count]
 
 

@@ -34,6 +34,11 @@ class Device:
         return 128 if self.is_gpu else 16
 
 
+def shares_gpu() -> bool:
+    """Whether all ranks use one card, to test tensor parallelism."""
+    return bool(os.environ.get("PRONK_SHARE_GPU"))
+
+
 def claim_device(config: EngineConfig, rank: int) -> Device:
     """Makes this process use its share of the cores, and its GPU if it has one."""
     ranks = len(own_ranks(config))
@@ -48,9 +53,10 @@ def claim_device(config: EngineConfig, rank: int) -> Device:
     if config.dtype == "float32":
         raise StartupError("The GPU kernels take bfloat16. For --dtype float32, pass --device cpu.")
     index, sharers = rank % ranks, 1
-    if os.environ.get("PRONK_SHARE_GPU"):
-        # For testing tensor parallelism on one card. NCCL allows that only if the ranks seem to be on different hosts.
+    if shares_gpu():
+        # NCCL allows that only if the ranks seem to be on different hosts. Multicast needs distinct cards.
         os.environ["NCCL_HOSTID"] = f"rank{rank}"
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = os.environ["TORCH_SYMM_MEM_DISABLE_MULTICAST"] = "1"
         index, sharers = 0, config.tensor_parallel_size
     elif ranks > torch.cuda.device_count():
         raise StartupError(

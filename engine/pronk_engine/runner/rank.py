@@ -38,7 +38,7 @@ def main(parent: Channel, peers: list[Channel]) -> None:
     # Results are awaited on another thread, so that this one can launch the next step meanwhile.
     threading.Thread(target=collect, name="results", daemon=True).start()
     calm_collector()
-    parent.send(Ready(runner.capacity if reports else None))
+    parent.send(Ready(runner.capacity, runner.notes) if reports else Ready(None))
     selector = selectors.PollSelector()
     selector.register(scheduler, selectors.EVENT_READ)
     while True:

@@ -1,17 +1,20 @@
 """One rank: its model, its cache, and the steps that run on them."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from msgspec.structs import replace
+from torch import Tensor
 
 from pronk_engine.config import EngineConfig
-from pronk_engine.errors import StartupError
+from pronk_engine.errors import EngineError, StartupError
 from pronk_engine.hub import Progress
 from pronk_engine.models.release import Release
 from pronk_engine.request import MAX_LOGPROBS, SamplingParams
 from pronk_engine.runner.buckets import Bucket, eager_buckets, largest_shape
 from pronk_engine.runner.capacity import cache_room, fit_capacity, wanted_capacity
+from pronk_engine.runner.collectives import adopt_collectives
 from pronk_engine.runner.device import GIB, claim_device
 from pronk_engine.runner.forward import Forward
 from pronk_engine.runner.head import SCORED_ROWS, Head
@@ -32,6 +35,10 @@ class Runner:
         self.model, self.cache, self.group, weight_bytes = load_model(
             config, release, device, rank, rendezvous, progress
         )
+        self.notes: list[tuple[int, str]] = []  # for the log, with their levels
+        if device.is_gpu and config.tensor_parallel_size > 1:
+            progress("Trying the custom collectives", 0, 0)
+            self.notes = adopt_collectives(config, self.model, largest_shape(wanted).tokens)
         self.head = Head(self.model.vocabulary, 1 + wanted.max_num_seqs, device.place)
         self.forward = Forward(self.model, self.group, wanted, self.head.sampler.last_tokens)
         self.cache.allocate(pages=1, slots=1)
@@ -64,7 +71,8 @@ class Runner:
         hidden = self.forward(step.chunks)
         for admission in step.admissions:  # only now, when the device has work to hide these copies behind
             self.head.admit(admission)
-        return self.head(hidden, step.chunks, masks() if step.masked else None)
+        left = {custom.name: custom.patience.to("cpu", non_blocking=True) for custom in self.group.customs}
+        return partial(_checked, self.head(hidden, step.chunks, masks() if step.masked else None), left)
 
     def _compile(self, progress: Progress) -> int:
         """Runs every kind of batch once. Returns the bytes that the rank needs for all but its cache."""
@@ -92,9 +100,19 @@ class Runner:
 
     def _rehearse(self, bucket: Bucket) -> None:
         """Runs a batch of padding, and the most that the head can be asked to do for it, all in slot 0."""
-        sampling = SamplingParams(seed=0, logit_bias={0: 1.0}, logprobs=MAX_LOGPROBS, prompt_logprobs=0)
+        sampling = SamplingParams(
+            seed=0, top_k=1, top_p=0.5, logit_bias={0: 1.0}, logprobs=MAX_LOGPROBS, prompt_logprobs=0
+        )
         self.head.admit(Admission(0, sampling, 1, [], 0))
         chunks = [Chunk(0, 0, 1, [], [], sample=True) for _ in range(bucket.shape.seqs)]
         chunks[0].scored = [0] * min(bucket.shape.tokens, SCORED_ROWS)
         masks = {0: b"\xff\xff\xff\xff" * -(-self.forward.capacity.vocab_size // 32)}
         self.head(self.forward.rehearse(bucket), chunks, masks)()
+
+
+def _checked(wait: Callable[[], StepResult], patience: dict[str, Tensor]) -> StepResult:
+    result = wait()
+    for name, left in patience.items():
+        if not left:
+            raise EngineError(f"{name} gave up waiting for another rank.")
+    return result
