@@ -22,7 +22,7 @@ from pronk_kernels.layout import TILE, Layout, span_of
 from pronk_kernels.op import multiprocessors
 
 FEW = gl.constexpr(16)
-SHORT = 256  # tokens in a batch whose groups are a tile at the most. Longer ones have groups of a block
+SHORT = 512  # tokens in a batch whose groups are a tile at the most. Longer ones have groups of a block
 # These keep the memory bus full. With more in flight, long streams are up to 3% slower.
 STAGES, PROGRAMS = gl.constexpr(2), {1: 3, 2: 2}  # for each SM, by the bytes of an element
 OPENING = gl.constexpr(2)  # starting on a group takes as long as this many blocks
@@ -59,8 +59,8 @@ def score_blocks(q: Tensor, keys: Tensor, layout: Layout, top: int, first: int, 
     tokens = len(layout.positions) if layout.tiles else 1
     group = FEW.value if tokens <= FEW.value else TILE if tokens <= SHORT else block
     groups, warps = layout.seqs + (group > FEW.value) * layout.tiles, max(4, group // 16)
-    programs = (PROGRAMS[size] if warps == 4 else 2) * sms
-    _score[programs, heads](*arguments, layout.seqs, groups, group, num_warps=warps, maxnreg=128, launch_pdl=True)
+    programs, registers = (PROGRAMS[size] if warps == 4 else 2) * sms, 160 if (group, size) == (TILE, 2) else 128
+    _score[programs, heads](*arguments, layout.seqs, groups, group, num_warps=warps, maxnreg=registers, launch_pdl=True)
 
 
 @jit()
@@ -137,9 +137,13 @@ def _score(
             page = _start(ring, turn, pages, stop - start, stop > gl.sum(mine * olds, 0))
             gdc_wait()
             gdc_launch_dependents()
-            queries = q + token.to(gl.int64) * q_stride + head * DIM, q_stride, gl.sum(mine * counts, 0)
+            tokens = gl.sum(mine * counts, 0)
+            queries = q + token.to(gl.int64) * q_stride + head * DIM, q_stride, tokens
             scores = out + ((token - first) * heads + head) * width + start
-            _stream(queries, ring, turn, pages, page, stop - start, scores, heads * width, GROUP)
+            if gl.num_warps() > 4 or (GROUP > FEW and tokens > FEW):  # eight have no registers for both
+                _stream(queries, ring, turn, pages, page, stop - start, scores, heads * width, GROUP)
+            else:
+                _stream(queries, ring, turn, pages, page, stop - start, scores, heads * width, FEW)
             turn += stop - start
             now = gl.min(gl.where((starts < stops) & (index > now), index, CHUNK), 0)
     gdc_wait()
