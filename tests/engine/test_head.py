@@ -99,6 +99,7 @@ def test_masks_reach_across_the_ranks():
     [
         ([{"temperature": 0, "top_k": 5, "top_p": 0.5}, {"min_p": 0.1, "presence_penalty": 1.0}], [512]),
         (COMMON, [512, 256]),
+        ([{"top_k": 20}, {"top_k": 3}], [512, 128]),
     ],
 )
 def test_the_common_path_sends_only_summaries(requests, bytes_a_row):

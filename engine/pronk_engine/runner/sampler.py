@@ -68,8 +68,11 @@ class Sampler:
         if shared:
             heats = self._gather(merge(heats, state, slots, positions))
         floors, nucleus = None, None
-        if any(params.temperature and self._top_k(params) for params in sampling):
-            floors = top_k_floors(self._gather(scores), state, slots)
+        if most := max(self._top_k(params) if params.temperature else 0 for params in sampling):
+            sent = min(most + -most % 16, scores.shape[1])  # another alignment would compile another kernel
+            floors = top_k_floors(
+                self._gather(scores.topk(sent, sorted=False).values) if shared else scores, state, slots
+            )
         if any(params.temperature and params.top_p < 1 for params in sampling):
             final = merge(heats, state, slots, positions)
             masses = weigh(scores, final, state, slots, floors)

@@ -23,7 +23,7 @@ def top_k_floors_reference(scores: Tensor, state: SamplingState, slots: Tensor) 
 
 @op(reference=top_k_floors_reference)
 def top_k_floors(scores: Tensor, state: SamplingState, slots: Tensor) -> Tensor:
-    """scores: [rows, width], contiguous, from `race`, of the whole vocabulary in any order.
+    """scores: [rows, width], contiguous, from `race`: all of the k highest, in any order.
 
     Returns [rows]: the k-th highest score, or -inf where there is none or the row does not draw with top-k.
     """
