@@ -2,6 +2,8 @@
 
 import logging
 import os
+import time
+import traceback
 from functools import partial
 
 import pytest
@@ -42,10 +44,15 @@ def on_ranks(check, ranks, folder):
 def rank_main(rank, check, ranks, rendezvous):
     config = EngineConfig("", device="cuda", tensor_parallel_size=ranks)
     group = join_group(config, rank, rendezvous, claim_device(config, rank).place)
-    patience = torch.tensor([120 * 10**9], device="cuda")
-    check(group, partial(symmetric.connect, group, patience))
-    assert group.minimum(bool(patience))
-    os._exit(0)  # NCCL's own exit waits for graphs that are still alive
+    patience = torch.tensor([60 * 10**9], device="cuda")
+    try:
+        check(group, partial(symmetric.connect, group, patience))
+        assert group.minimum(bool(patience))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # NCCL's own exit waits for graphs that are still alive
+    time.sleep(1)  # another rank may still be reading this one's sockets
+    os._exit(0)
 
 
 def captured(run):
@@ -87,7 +94,7 @@ def check_mega(group, connect):
         x.normal_(), routes.weights.uniform_(0.5, 1), got.fill_(torch.nan)
         graph.replay()
         errors.append(worst_row(got, experts(x, routes, *weights, form)))
-    print(f"MegaMoE on rank {rank} of {ranks}, worst row: {torch.stack(errors).max():.4f}")
+    print(f"MegaMoE on rank {rank} of {ranks}, worst row: {torch.stack(errors).max():.4f}", flush=True)
     assert torch.stack(errors).max() < 0.02  # a lost pair would cost its row 0.3 or more
 
 
@@ -119,10 +126,10 @@ def check_all_reduce(group, connect):
     for close, width in (mhc, 4096), (norm, 6144):
         exchange = Exchange.open(connect, group.size, width)
         for y in (randn(tokens, width) for tokens in (1, 64, 19)):
-            graphs.append((y, *captured(partial(both, close, y, exchange))))
+            graphs.append((y, exchange, *captured(partial(both, close, y, exchange))))
     torch.manual_seed(1 + group.rank)
     for replay in range(24):
-        y, graph, (got, want) = graphs[replay % len(graphs)]
+        y, _, graph, (got, want) = graphs[replay % len(graphs)]
         # NCCL rounds after each term. Small whole numbers add up exactly in any order.
         exact = replay // len(graphs) % 2
         y.random_(-16, 16) if exact else y.normal_()

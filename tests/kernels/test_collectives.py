@@ -115,7 +115,7 @@ def test_ranks_that_really_run_at_once_agree_on_every_replay(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dies", ["before", "midway", "all-reduce"])
-def test_a_dead_peer_frees_the_gpu_and_leaves_a_mark(dies):
+def test_a_dead_peer_frees_the_gpu_and_gives_nan(dies):
     connect, x = connects(2, seconds=0.2)[0], randn(40, 768)
     if dies == "all-reduce":
         state = Exchange.open(connect, 2, 768)
@@ -125,10 +125,11 @@ def test_a_dead_peer_frees_the_gpu_and_leaves_a_mark(dies):
         state.published[1], state.counts[1] = dies == "midway", 40
         run = partial(mega_experts, x, draw_routes(40, 8, 3), *weights, FORM, state, 40, False)
 
-    run()
+    assert run().isnan().all()
     start = time.monotonic()
     for _ in range(200):  # which would take 40 s if each waited anew
         run()
 
     assert not state.patience
+    assert dies == "all-reduce" or state.published[0] == 1  # it told nobody of its later calls
     assert time.monotonic() - start < 20

@@ -42,16 +42,15 @@ def judge(trial: Trial[T], group: Group, device: torch.device, timed: bool) -> t
         return None, (logging.WARNING, f"{trial.name} is not used, as it is unavailable: {error}")
     times = []
     for size in trial.sizes:
-        for _ in range(DRAWS):
-            run = trial.draw(size)
-            want, got = run(None).float(), run(state).float()
-            close = bool(((got - want).norm(dim=1) <= TOLERANCE * want.norm(dim=1)).all())
-            answered, right = group.minimum(bool(patience)), group.minimum(close)
-            if not (answered and right):
-                fault = "its result differs from NCCL's" if answered else "a rank waited in vain for another"
-                return None, (logging.WARNING, f"{trial.name} is not used: at a batch of {size}, {fault}.")
-        if timed:  # the slowest rank's
-            times.append([-group.minimum(-nanoseconds(partial(run, each))) for each in (state, None)])
+        runs = [trial.draw(size) for _ in range(DRAWS)]
+        results = [run(state) for run in runs]  # back to back, and before any right answer lies in memory
+        errors = torch.cat([_errors(result, run(None)) for result, run in zip(results, runs, strict=True)])
+        right = group.minimum(bool((errors <= TOLERANCE).all()))
+        if timed and right:  # the slowest rank's
+            times.append([-group.minimum(-nanoseconds(partial(runs[0], each))) for each in (state, None)])
+        if not (answered := group.minimum(bool(patience))) or not right:
+            fault = "its result differs from NCCL's" if answered else "a rank waited in vain for another"
+            return None, (logging.WARNING, f"{trial.name} is not used: at a batch of {size}, {fault}.")
     wins = [ours < theirs for ours, theirs in times] if timed else [True] * len(trial.sizes)
     custom = Custom(trial.name, state, patience, trial.sizes, wins)
     if not timed:
@@ -64,6 +63,10 @@ def judge(trial: Trial[T], group: Group, device: torch.device, timed: bool) -> t
         logging.INFO,
         f"{trial.name} is {verdict}. By tokens, its µs/NCCL's: {figures}",
     )
+
+
+def _errors(got: Tensor, want: Tensor) -> Tensor:
+    return ((got.float() - want).square().sum(1) / want.float().square().sum(1)).sqrt()
 
 
 def nanoseconds(run: Callable[[], object]) -> int:

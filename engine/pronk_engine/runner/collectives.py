@@ -30,6 +30,7 @@ def adopt_collectives(config: EngineConfig, model: Model, most_tokens: int) -> l
         reason = "--disable-custom-all-reduce is set" if config.nnodes == 1 else "they cannot cross nodes"
         return [(logging.INFO, f"No custom collective is used, as {reason}.")]
     group, embedding = model.vocabulary.group, model.vocabulary.embedding
+    most_tokens += -most_tokens % group.size  # as batches are padded
     generator = torch.Generator(embedding.device).manual_seed(group.rank)
 
     def rows(count: int) -> Tensor:
@@ -79,5 +80,5 @@ def _mega(model: Model, layer: Moe, rows: Callable[[int], Tensor], most: int) ->
 
     sizes = [*(size for bit in range(0, most.bit_length(), 2) if (size := SPLIT_TOKENS << bit) < most), most]
     held, hidden, _ = layer.down.values.shape
-    room, choices = -(-most // group.size), layer.router.top_k + layer.router.shared
+    room, choices = most // group.size, layer.router.top_k + layer.router.shared
     return Trial("MegaMoE", sizes, lambda connect: Mailbox.open(connect, group.size, held, room, choices, hidden), draw)

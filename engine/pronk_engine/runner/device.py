@@ -54,15 +54,16 @@ def claim_device(config: EngineConfig, rank: int) -> Device:
         raise StartupError("The GPU kernels take bfloat16. For --dtype float32, pass --device cpu.")
     index, sharers = rank % ranks, 1
     if shares_gpu():
-        # NCCL allows that only if the ranks seem to be on different hosts. Multicast needs distinct cards.
+        # NCCL allows that only if the ranks seem to be on different hosts.
         os.environ["NCCL_HOSTID"] = f"rank{rank}"
-        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = os.environ["TORCH_SYMM_MEM_DISABLE_MULTICAST"] = "1"
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
         index, sharers = 0, config.tensor_parallel_size
     elif ranks > torch.cuda.device_count():
         raise StartupError(
             f"--tensor-parallel-size {config.tensor_parallel_size} needs {ranks} GPUs on this machine; "
             f"torch sees {torch.cuda.device_count()}."
         )
+    os.environ.setdefault("TORCH_SYMM_MEM_DISABLE_MULTICAST", "1")  # which no kernel here uses
     torch.cuda.set_device(index)
     free, total = torch.cuda.mem_get_info()
     allowance = min(free, int(total * config.gpu_memory_utilization)) // sharers

@@ -1,6 +1,7 @@
 """One rank: its model, its cache, and the steps that run on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -38,7 +39,8 @@ class Runner:
         self.notes: list[tuple[int, str]] = []  # for the log, with their levels
         if device.is_gpu and config.tensor_parallel_size > 1:
             progress("Trying the custom collectives", 0, 0)
-            self.notes = adopt_collectives(config, self.model, largest_shape(wanted).tokens)
+            with _room_for_a_batch():
+                self.notes = adopt_collectives(config, self.model, largest_shape(wanted).tokens)
         self.head = Head(self.model.vocabulary, 1 + wanted.max_num_seqs, device.place)
         self.forward = Forward(self.model, self.group, wanted, self.head.sampler.last_tokens)
         self.cache.allocate(pages=1, slots=1)
@@ -71,23 +73,22 @@ class Runner:
         hidden = self.forward(step.chunks)
         for admission in step.admissions:  # only now, when the device has work to hide these copies behind
             self.head.admit(admission)
+        return self._finish(hidden, step.chunks, masks() if step.masked else None)
+
+    def _finish(self, hidden: Tensor, chunks: Sequence[Chunk], masks: Masks | None) -> Callable[[], StepResult]:
         left = {custom.name: custom.patience.to("cpu", non_blocking=True) for custom in self.group.customs}
-        return partial(_checked, self.head(hidden, step.chunks, masks() if step.masked else None), left)
+        return partial(_checked, self.head(hidden, chunks, masks), left)
 
     def _compile(self, progress: Progress) -> int:
         """Runs every kind of batch once. Returns the bytes that the rank needs for all but its cache."""
         capacity = self.forward.capacity
         buckets = [*self.forward.buckets, *eager_buckets(capacity)]
-        try:
+        with _room_for_a_batch():
             for done, bucket in enumerate(buckets):
                 progress("Compiling kernels", done, len(buckets))
                 self._rehearse(bucket)
             # Graphs keep their activations in a pool of their own, beside those of the largest batch.
             working = self._peak(max(self.forward.buckets)) + self._peak(Bucket(largest_shape(capacity)))
-        except torch.OutOfMemoryError as error:
-            raise StartupError(
-                "The weights leave no room for a batch. Lower --max-num-batched-tokens, or use more GPUs."
-            ) from error
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved() + working + DRIVER_BYTES
 
@@ -107,7 +108,17 @@ class Runner:
         chunks = [Chunk(0, 0, 1, [], [], sample=True) for _ in range(bucket.shape.seqs)]
         chunks[0].scored = [0] * min(bucket.shape.tokens, SCORED_ROWS)
         masks = {0: b"\xff\xff\xff\xff" * -(-self.forward.capacity.vocab_size // 32)}
-        self.head(self.forward.rehearse(bucket), chunks, masks)()
+        self._finish(self.forward.rehearse(bucket), chunks, masks)()
+
+
+@contextmanager
+def _room_for_a_batch() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            "The weights leave no room for a batch. Lower --max-num-batched-tokens, or use more GPUs."
+        ) from error
 
 
 def _checked(wait: Callable[[], StepResult], patience: dict[str, Tensor]) -> StepResult:

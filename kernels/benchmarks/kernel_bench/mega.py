@@ -1,7 +1,8 @@
 """MegaMoE on the first of several ranks, beside the peers' layers on the rows that it receives.
 
 No link is crossed. The other ranks' mailboxes lie in this GPU's memory, and those ranks have always published and
-finished already. Ours quantises, dispatches, sends and sums as it would among them; the peers only compute.
+finished already. Ours quantises its tokens, dispatches, sends and sums as it would among them. A peer is handed a bf16
+row for each pair, which it quantises and sorts; --profile shows its products apart from that.
 """
 
 from functools import partial

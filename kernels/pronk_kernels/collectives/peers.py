@@ -13,8 +13,8 @@ from pronk_kernels.op import jit
 class Peers(NamedTuple):
     """One rank's view. All ranks make the same calls on their buffers, in the same order.
 
-    A wait that outlasts `patience` sets it to 0, which ends all later waits at once. Results are then garbage and the
-    buffers are of no more use, but every access stays in bounds and the GPU is free. So check it before using a result.
+    A wait that outlasts `patience` sets it to 0, which ends that rank's later waits at once. What lacks a peer's part
+    comes out as NaN, on any rank. The buffers are then of no more use, but accesses stay in bounds and the GPU is free.
     """
 
     buffers: Sequence[Tensor]  # each rank's bytes, 16-byte aligned, all zero before the first call
@@ -65,6 +65,12 @@ def wait_for(counters: tl.tensor, wanted: tl.tensor, patience: tl.tensor, SCOPE:
     tl.inline_asm_elementwise(
         ASM, "=&r,l,r,l", [counters.to(tl.int64), wanted, patience.to(tl.int64)], tl.int32, False, 1
     )
+
+
+@jit()
+def patient(patience: tl.tensor) -> tl.tensor:
+    """False after any wait that gave up and happens before this."""
+    return tl.load(patience, volatile=True) != 0
 
 
 @jit()

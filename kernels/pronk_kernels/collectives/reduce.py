@@ -8,8 +8,9 @@ It is written and read by relaxed accesses at system scope, which never tear 32 
 so no fence is needed. Turns alternate between two inboxes, and a word of turn n - 2 never passes for one of turn n.
 
 Can turn n + 2 overwrite a word that rank A has yet to read? Its writer has read A's word of turn n + 1, which A sent
-only once its loop of turn n had ended. That loop ends only on reading turn n, so the read would have to depend on
-itself, which the model forbids (no thin air).
+only once its loop of turn n had ended. Short of giving up, that loop ends on reading turn n, and by coherence none of
+its earlier polls saw a later turn. So the read would have to depend on itself, which the model forbids (no thin air).
+A rank that gives up takes NaN for the sum.
 """
 
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from torch import Tensor
 from pronk_kernels.collectives.peers import Connect
 from pronk_kernels.op import jit
 
-MOST_TOKENS = tl.constexpr(64)  # so few programs are all resident at once, and none waits for one that has yet to start
+MOST_TOKENS = tl.constexpr(64)
 
 
 class Exchange(NamedTuple):
@@ -93,6 +94,7 @@ def summed(
     tl.atomic_and(exchange.patience + quad * 0, 0, late, sem="relaxed")
     tl.store(exchange.turns + quad, turn & 0xFFFF, live)
     total = tl.where(live[:, None, None], tl.join(tl.join(a, c), tl.join(b, d)), 0.0)
+    total = tl.where(late[:, None, None], float("nan"), total)
     return total.reshape(quad.shape[0] * 4).to(tl.bfloat16)
 
 

@@ -3,6 +3,7 @@
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from pronk_kernels.collectives.peers import patient
 from pronk_kernels.gemm.pipeline.consume import skip, sum_wide
 from pronk_kernels.gemm.pipeline.store import activated, quantized, spread
 from pronk_kernels.gemm.pipeline.work import Ring
@@ -81,7 +82,7 @@ def _send(
     left, right = left.to(gl.bfloat16), right.to(gl.bfloat16)
     row, columns = spread(staging)
     place = job.box.results + (gl.load(job.targets + first + row, row < count, 0) * 8 + column + columns)
-    live = (row < count) & (gl.load(job.box.patience, volatile=True) != 0)  # or the targets may never have been written
+    live = (row < count) & patient(job.box.patience)  # or the targets may never have been written
     staging.store(left)
     gl.store(place, staging.load(place.type.layout), live)
     staging.store(right)
@@ -96,11 +97,12 @@ def _combine(job: Job, ME: gl.constexpr, P: gl.constexpr) -> None:
     if start < job.tokens * ROW or start == 0:  # one waits even with no tokens, or the rank could run a call ahead
         wait_for_ranks(job.box.finished, job.box, P)
     element = gl.arange(0, 8, gl.SliceLayout(0, LAYOUT))[None, :]
+    empty = gl.where(patient(job.box.patience), 0.0, float("nan"))
     for first in range(start, job.tokens * ROW, gl.num_programs(0) * P.consumers * VECTORS):
         vector = first + gl.arange(0, VECTORS, gl.SliceLayout(1, LAYOUT))[:, None]
         inside, pair = vector < job.tokens * ROW, vector // ROW * P.choices
         place = job.box.results + ((pair.to(gl.int64) * ROW + vector % ROW) * 8 + element)
-        total = gl.zeros([VECTORS, 8], gl.float32, LAYOUT)
+        total = gl.full([VECTORS, 8], empty, gl.float32, LAYOUT)
         for choice in gl.static_range(P.choices):
             result = gl.load(place + choice * P.hidden, inside, eviction_policy="evict_first")
             total += gl.where(gl.load(job.chosen + pair + choice, inside) >= 0, result.to(gl.float32), 0.0)

@@ -3,7 +3,7 @@
 from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_wait
 
-from pronk_kernels.collectives.peers import announce
+from pronk_kernels.collectives.peers import announce, patient
 from pronk_kernels.gluon import jit
 from pronk_kernels.moe.grouping import APART
 from pronk_kernels.moe.mega.work import BY_TILE, DISPATCHERS, Job, count_rows, find, finish, lanes
@@ -36,9 +36,10 @@ def _send_counts(job: Job, holder: gl.tensor, P: gl.constexpr) -> None:
     box, expert = job.box, lanes(P.held_block)
     listed, apart, me = box.listed + (holder * P.held + expert) * APART, gl.load(box.apart + holder), gl.load(box.rank)
     call, counts = gl.load(box.call), gl.minimum(gl.load(listed, expert < P.held), job.room)
-    gl.store(box.counts + apart * 4 + me * P.held + expert, counts, expert < P.held)
+    sound = patient(box.patience)
+    gl.store(box.counts + apart * 4 + me * P.held + expert, counts, (expert < P.held) & sound)
     gl.thread_barrier()
-    announce(box.published + apart * 4 + me, call, lanes(32) == 0)
+    announce(box.published + apart * 4 + me, call, (lanes(32) == 0) & sound)
     gl.store(listed, 0, expert < P.held)
 
 

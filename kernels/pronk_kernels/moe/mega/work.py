@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from pronk_kernels.collectives.peers import announce, wait_for
+from pronk_kernels.collectives.peers import announce, patient, wait_for
 from pronk_kernels.gemm.pipeline.work import DRAWN, Ring
 from pronk_kernels.gluon import Constants, jit
 from pronk_kernels.moe.mega.mailbox import Mailbox
@@ -89,7 +89,7 @@ def finish(job: Job, P: gl.constexpr) -> None:
     before = gl.atomic_add(job.counters + ENDED, 1, sem="acq_rel", scope="sys")
     if before == gl.num_programs(0) * (P.consumers + DISPATCHERS) - 1:
         gl.thread_barrier()
-        announce(flags, call, rank < P.ranks)
+        announce(flags, call, (rank < P.ranks) & patient(box.patience))
 
 
 @jit()
