@@ -20,7 +20,9 @@ def top_blocks(scores: Tensor, layout: Layout, first: int, out: Tensor) -> None:
     """`select_blocks` into `out`, for the tokens from `first` on that have `scores` [tokens, heads, blocks]."""
     count, heads, width = scores.shape
     arguments = scores, width, first, layout.positions, layout.token_slots, out, layout.page_size, out.shape[2]
-    _top_blocks[(count, heads)](*arguments, num_warps=8 if count <= multiprocessors(out.device) else 4, launch_pdl=True)
+    # Programs that share an SM must fit in the registers that scoring leaves, or they start only once it has ended.
+    warps, registers = (8, None) if count <= multiprocessors(out.device) else (4, 64)
+    _top_blocks[(count, heads)](*arguments, num_warps=warps, maxnreg=registers, launch_pdl=True)
 
 
 @jit()
