@@ -55,7 +55,8 @@ def layer(n, hidden, width, formats):
 
 
 def check(x, routes, gate_up, down, form):
-    got, want = experts.kernel(x, routes, gate_up, down, form), experts.reference(x, routes, gate_up, down, form)
+    got = experts.kernel(x, routes, gate_up, down, form)
+    want = experts.reference(x.float(), routes, gate_up, down, form)  # with no bf16 roundings of its own
 
     # A rounding difference in the first product moves a few of the FP8 codes after it by a whole step.
     assert error(got, want) < (1.2e-2 if down.block_fp8 else 5e-3)
