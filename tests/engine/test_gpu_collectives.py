@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 import traceback
 from functools import partial
@@ -24,7 +25,7 @@ from pronk_kernels.moe.experts import experts
 from pronk_kernels.moe.mega import Mailbox, mega_experts
 from pronk_kernels.moe.routing import Routes
 from pronk_kernels.norm import add_rms_norm
-from tests.engine.checkpoints import random_tokens, write_checkpoint, write_fp8_twin
+from tests.engine.checkpoints import random_tokens, tiny_minimax, write_checkpoint, write_fp8_twin
 from tests.engine.in_process import InProcess
 from tests.engine.test_gpu_runner import SMALL_GLM, gap
 from tests.kernels.cases import fp8_weight, randn
@@ -167,10 +168,19 @@ def test_a_collective_is_timed_and_kept_only_where_it_is_faster(tmp_path):
     on_ranks(check_timing, 2, tmp_path)
 
 
-PLANT = """
-import sys
+def run_in_ranks(code, folder, monkeypatch):
+    """An engine's ranks will run `code` as they start."""
+    condition = 'import sys\nif "pronk_engine.runner.rank" in sys.orig_argv:'
+    (folder / "sitecustomize.py").write_text(condition + code)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
-if "pronk_engine.runner.rank" in sys.orig_argv:
+
+TIME_THEM = """
+    from pronk_engine.runner import collectives
+
+    collectives.shares_gpu = lambda: False
+"""
+PLANT = """
     import torch.distributed as dist
     from pronk_engine.layers import mlp
     from pronk_engine.models import glm
@@ -210,8 +220,7 @@ def test_whole_models_agree_and_a_planted_fault_is_caught_at_start_up(tmp_path, 
     fused, fused_error, log = run(enable_expert_parallel=True)
     assert "The fused all-reduce is used" in log
     assert "MegaMoE is used" in log
-    (tmp_path / "sitecustomize.py").write_text(PLANT)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    run_in_ranks(PLANT, tmp_path, monkeypatch)
     _, planted_error, log = run(enable_expert_parallel=True)
     assert "The fused all-reduce is not used: at a batch of 8, its result differs" in log
     assert "MegaMoE is not used: at a batch of 512, its result differs" in log
@@ -219,3 +228,23 @@ def test_whole_models_agree_and_a_planted_fault_is_caught_at_start_up(tmp_path, 
     print(f"apart: {gap(fused, sliced):.4f}; from float32: {sliced_error:.4f}, {fused_error:.4f}, {planted_error:.4f}")
     assert gap(fused, sliced) < sliced_error
     assert max(fused_error, planted_error) < 1.2 * sliced_error
+
+
+@pytest.mark.parametrize("model", ["glm", "minimax"])
+def test_an_engine_times_its_collectives_and_answers_with_whichever_win(model, tmp_path, monkeypatch, caplog):
+    raw = SMALL_GLM if model == "glm" else tiny_minimax(hidden=256, block=128, num_experts_per_tok=8)
+    plain = write_checkpoint(tmp_path / "plain", raw)
+    folder = write_fp8_twin(plain, tmp_path / "fp8") if model == "glm" else plain
+    options = {"max_num_batched_tokens": 512, "max_num_seqs": 1, "num_gpu_blocks_override": 4}
+    options |= {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    run_in_ranks(TIME_THEM, tmp_path, monkeypatch)
+    caplog.set_level(logging.INFO)
+
+    with Engine(EngineConfig(str(folder), device="cuda", **options)) as engine:
+        [reply] = engine.generate([random_tokens(40)], SamplingParams(max_tokens=60, ignore_eos=True, logprobs=0))
+
+    print(caplog.text)
+    assert re.search(r"The fused all-reduce is .* 64: \d+/\d+", caplog.text)
+    assert re.search(r"MegaMoE is .* 512: \d+/\d+" if model == "glm" else "MegaMoE .* needs block FP8", caplog.text)
+    [exact] = InProcess(plain).generate([random_tokens(40) + reply.tokens], 1, prompt_logprobs=0)
+    assert gap([entry.logprob for entry in reply.logprobs], exact.logprobs[39:99]) < (0.12 if model == "glm" else 0.06)

@@ -33,6 +33,7 @@ class Group:
         self.size = size
         self.token_rank = size - 1  # whose share of a batch it takes. The last is the slowest, unless it is padding
         self.modelled_seconds = 0.0
+        self.symmetric_bytes = 0  # which torch 2.11 does not count as reserved
         self.fused_reduce: Custom[Exchange] | None = None
         self.mega_moe: Custom[Mailbox] | None = None
 

@@ -40,4 +40,5 @@ def connect(group: Group, patience: Tensor, size: int) -> Peers:
 
     # Agreeing waits for the device, so all buffers are zero before any rank writes to one.
     own: Tensor = together(lambda: symmetric.empty(size, dtype=torch.uint8, device=patience.device).zero_())
+    group.symmetric_bytes += size
     return Peers(together(map_all), group.rank, patience)

@@ -90,7 +90,7 @@ class Runner:
             # Graphs keep their activations in a pool of their own, beside those of the largest batch.
             working = self._peak(max(self.forward.buckets)) + self._peak(Bucket(largest_shape(capacity)))
         torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved() + working + DRIVER_BYTES
+        return torch.cuda.memory_reserved() + self.group.symmetric_bytes + working + DRIVER_BYTES
 
     def _peak(self, bucket: Bucket) -> int:
         torch.cuda.empty_cache()
