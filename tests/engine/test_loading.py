@@ -241,9 +241,9 @@ def test_a_simulated_rank_counts_its_collectives(tmp_path):
 
     [reply] = engine.generate([random_tokens(100)], 1)
 
-    reduced, gathered = 2 * 3 / 4 * 100 * 128 * 4, 3 * 128 * 4
+    reduced, gathered = 2 * 3 / 4 * 100 * 128 * 4, 3 * (128 * 4 + 512)  # logits, and the draw's summary
     assert math.isfinite(reply.logprobs[0])
-    assert engine.runner.group.modelled_seconds == pytest.approx(11 * 6e-6 + (10 * reduced + gathered) / 370e9)
+    assert engine.runner.group.modelled_seconds == pytest.approx(12 * 6e-6 + (10 * reduced + gathered) / 370e9)
 
 
 def rehearse_minimax(ranks=8, **sizes):

@@ -1,5 +1,6 @@
 """The verdict on a custom collective, with ranks as threads and plain functions on trial."""
 
+import json
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from pronk_engine.errors import EngineError
 from pronk_engine.parallel import symmetric, trial
 from pronk_engine.parallel.custom import Custom
 from pronk_engine.parallel.trial import Trial, judge
-from tests.engine.checkpoints import tiny_glm, write_checkpoint
+from tests.engine.checkpoints import tiny_glm
 from tests.engine.in_process import InProcess, ThreadGroup
 
 
@@ -80,7 +81,8 @@ def test_a_rank_without_symmetric_memory_keeps_the_others_from_waiting_for_it(mo
 
 
 def test_a_step_in_which_a_wait_gave_up_fails(tmp_path):
-    engine, patience = InProcess(write_checkpoint(tmp_path, tiny_glm(layers=1))), torch.tensor([1])
+    (tmp_path / "config.json").write_text(json.dumps(tiny_glm()))
+    engine, patience = InProcess(tmp_path, load_format="dummy", num_gpu_blocks_override=4), torch.tensor([1])
     engine.runner.group.mega_moe = Custom("MegaMoE", None, patience, [], [])
     engine.generate([[5, 6]], 1)
     patience.zero_()
