@@ -72,6 +72,7 @@ def test_a_command_line_for_vllm_is_carried_over(serve):
         "--max_model_len=32K --max-num-batched-tokens 1.5k --no_enable_prefix_caching --kv-cache-dtype fp8_e4m3 "
         "--seed 7 --revision v1_0 --download-dir my_models --shutdown-timeout 0 --generation-config vllm "
         "--max-num-queued-reqs 8 --max-num-queued-tokens 1M --block-size 128 --enable-expert-parallel "
+        "--disable-custom-all-reduce "
         """--allowed-origins '["https://A.example:8443"]' --default-chat-template-kwargs '{"a_b": false}'"""
     )
 
@@ -87,6 +88,7 @@ def test_a_command_line_for_vllm_is_carried_over(serve):
         download_dir="my_models",
         block_size=128,
         enable_expert_parallel=True,
+        disable_custom_all_reduce=True,
     )
     assert started.options == ServerOptions(
         names=("one", "two"),
