@@ -59,7 +59,7 @@ def main() -> None:
         planned, stats = time.perf_counter(), scheduler.stats
         if earlier:
             now += seconds(earlier)
-            result = StepResult({index: 0 for index, chunk in enumerate(earlier.chunks) if chunk.sample}, {}, {}, 0.0)
+            result = StepResult({index: [0] for index, chunk in enumerate(earlier.chunks) if chunk.sample}, {}, {}, 0.0)
             returned = time.perf_counter()
             scheduler.complete(result)
             if running or stats.running == args.running:

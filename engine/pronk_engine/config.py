@@ -41,6 +41,8 @@ class EngineConfig(Struct, frozen=True):
     master_addr: str = "127.0.0.1"  # node 0's
     master_port: int = 29501
     disable_custom_all_reduce: bool = False  # and MegaMoE: ranks talk through NCCL alone
+    num_speculative_tokens: int = 0  # the most that the model's own draft layer proposes for a request at a time
+    speculative_backoff: bool = True  # draft fewer tokens, or none, while that is predicted to be faster
 
 
 def own_ranks(config: EngineConfig) -> range:

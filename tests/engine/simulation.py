@@ -92,7 +92,7 @@ class Device:
         result = StepResult({}, {}, {}, LINK_SECONDS)
         # A step's chunks run side by side, so none may count on an earlier one.
         for index, chunk in reversed(list(enumerate(step.chunks))):
-            self.compute(index, chunk, result, masks.get(index, 0))
+            self.compute(index, chunk, result, masks.get(index, [0])[0])
         return result
 
     def check(self, step: Step) -> None:
@@ -131,10 +131,11 @@ class Device:
             replied = slot.length - slot.admission.prompt_length
             token = draw(context, position, sampling, sampling.stop_token_ids, slot.history, replied)
             token = (token + shift) % VOCABULARY
-            result.tokens[index] = self.last_samples[chunk.slot] = -1 if slot.poisoned else token
+            self.last_samples[chunk.slot] = -1 if slot.poisoned else token
+            result.tokens[index] = [self.last_samples[chunk.slot]]
             slot.history.append(token)
             if sampling.logprobs is not None:
-                result.logprobs[index] = score(context, token)
+                result.logprobs[index] = [score(context, token)]
 
 
 @dataclass

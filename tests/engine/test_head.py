@@ -52,7 +52,7 @@ def generate(group, requests, vocab=VOCAB, masks=None):
     steps = []
     for step, hidden in enumerate(torch.randint(-2, 3, (STEPS, 16, HIDDEN), generator=generator).float()):
         chunks = [Chunk(slot, len(PROMPT) - 1 + step, 1, [], [], sample=True) for slot in range(len(requests))]
-        steps.append(head(hidden, chunks, masks)().tokens.values())
+        steps.append([token for (token,) in head(hidden, chunks, masks)().tokens.values()])
     return list(zip(*steps, strict=True)), head.sampler.state
 
 
@@ -64,7 +64,7 @@ def on_ranks(ranks, *args, **options):
 
 
 def mask(tokens):
-    return np.packbits(np.isin(range(-(-VOCAB // 32) * 32), tokens), bitorder="little").tobytes()
+    return [np.packbits(np.isin(range(-(-VOCAB // 32) * 32), tokens), bitorder="little").tobytes()]
 
 
 @pytest.mark.parametrize(("ranks", "vocab"), [(2, 1024), (3, VOCAB), (4, 5)], ids=["even", "padded", "an empty rank"])

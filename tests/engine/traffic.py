@@ -80,7 +80,7 @@ class Traffic:
             done, arrives = in_flight[0][0] if in_flight else math.inf, coming[0].at if coming else math.inf
             self.now = min(done, arrives, self.now + patience + 1e-9 if patience else math.inf)
             if self.now == done:
-                drawn = {index: 0 for index, chunk in enumerate(in_flight.popleft()[1].chunks) if chunk.sample}
+                drawn = {index: [0] for index, chunk in enumerate(in_flight.popleft()[1].chunks) if chunk.sample}
                 for output in scheduler.complete(StepResult(drawn, {}, {}, 0.0)):
                     open_[output.request_id].times.append(self.now)
                 self.dry_steps += not in_flight and bool(scheduler.stats.running)

@@ -33,6 +33,7 @@ def wanted_capacity(config: EngineConfig, release: Release, device: Device) -> C
         vocab_size=release.config.vocab_size,
         eos_token_ids=release.eos_token_ids,
         device=str(device),
+        drafts=config.num_speculative_tokens,
     )
 
 

@@ -43,7 +43,7 @@ class Head:
             allowed, reports = logits, any(top is not None for top in tops)
             if masks:
                 allowed = logits.clone() if reports else logits  # log-probabilities are the model's own
-                masked = {row: masks[index] for row, index in enumerate(drawn) if index in masks}
+                masked = {row: masks[index][0] for row, index in enumerate(drawn) if index in masks}
                 _forbid(allowed, masked, self.vocabulary.first)
             tokens = self.sampler.sample(allowed, slots, positions, sampling)
             if reports:
@@ -64,8 +64,8 @@ class Head:
                 done.synchronize()
             entries = zip(drawn, tops, reported(), strict=True) if reported else ()
             return StepResult(
-                tokens=dict(zip(drawn, tokens.tolist(), strict=True)),
-                logprobs={i: Logprobs(entry.logprob, entry.top[:top]) for i, top, entry in entries if top is not None},
+                tokens=dict(zip(drawn, tokens[:, None].tolist(), strict=True)),
+                logprobs={i: [Logprobs(each.logprob, each.top[:top])] for i, top, each in entries if top is not None},
                 scores={index: [entry for part in parts for entry in part()] for index, parts in scores.items()},
                 modelled_link_seconds=modelled_seconds,
             )

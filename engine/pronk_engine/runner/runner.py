@@ -107,7 +107,7 @@ class Runner:
         self.head.admit(Admission(0, sampling, 1, [], 0))
         chunks = [Chunk(0, 0, 1, [], [], sample=True) for _ in range(bucket.shape.seqs)]
         chunks[0].scored = [0] * min(bucket.shape.tokens, SCORED_ROWS)
-        masks = {0: b"\xff\xff\xff\xff" * -(-self.forward.capacity.vocab_size // 32)}
+        masks = {0: [b"\xff\xff\xff\xff" * -(-self.forward.capacity.vocab_size // 32)]}
         self._finish(self.forward.rehearse(bucket), chunks, masks)()
 
 

@@ -147,7 +147,7 @@ class Scheduler:
         for index in plan.unmasked:
             if (request := plan.requests[index]).constraint and not request.ended:
                 try:
-                    masks[index] = request.constraint.mask()
+                    masks[index] = [request.constraint.mask()]
                 except InvalidRequest as error:
                     self._end(request)
                     failures.append(Output(request.id, None, error=str(error), param=error.param))
@@ -169,7 +169,7 @@ class Scheduler:
                 continue
             if request.started_at is None:
                 request.started_at, request.link_seconds_at_start = started_at, link_seconds_at_start
-            token = result.tokens[index] if chunk.sample else None
+            token = result.tokens[index][0] if chunk.sample else None
             scores = result.scores[index] if chunk.scored else []
             if token == -1 or (scores and any(math.isnan(score.logprob) for score in scores)):
                 outputs.append(self._fail(request))
@@ -177,7 +177,7 @@ class Scheduler:
             # After a preemption, a chunk may begin among positions that already have their scores.
             request.scores += scores[len(request.scores) - chunk.start :]
             if chunk.sample or chunk.start + chunk.count == request.max_length:
-                outputs.append(self._advance(request, token, result.logprobs.get(index)))
+                outputs.append(self._advance(request, token, result.logprobs.get(index, [None])[0]))
         return outputs
 
     def _advance(self, request: Request, token: int | None, logprobs: Logprobs | None) -> Output:
