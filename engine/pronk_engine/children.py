@@ -30,7 +30,9 @@ class Children:
             self._scheduler = self._processes.spawn("The scheduler", "scheduler.process", self._start_ranks())
             self._await()
             policy, caching = config.scheduling_policy, config.enable_prefix_caching
-            self._scheduler.send(StartScheduler(self.capacity, policy, caching, config.seed))
+            self._scheduler.send(
+                StartScheduler(self.capacity, policy, caching, config.seed, config.speculative_backoff)
+            )
             self._unready = 1
             self._await()
         except BaseException as error:

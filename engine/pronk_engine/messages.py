@@ -25,6 +25,7 @@ class StartScheduler(_Message, frozen=True):
     policy: SchedulingPolicy
     prefix_caching: bool
     seed: int | None
+    backoff: bool = True
 
 
 class Submit(_Message, frozen=True):

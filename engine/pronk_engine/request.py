@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 MAX_LOGPROBS = 20
+MAX_DRAFTS = 7  # for one request in one step
 
 FinishReason = Literal["stop", "length"]
 
@@ -52,7 +53,7 @@ class Prefill(Struct, frozen=True, array_like=True):
 
 
 class Output(Struct, frozen=True, array_like=True):
-    """One step's result for one request."""
+    """One token of one request. A step that accepts drafts gives several in a row."""
 
     request_id: int
     token: int | None  # None only under `max_tokens=0`, or beside an error; a stop token is included

@@ -4,10 +4,16 @@ import random
 
 import pytest
 
+from pronk_engine.scheduler.costs import Costs
 from tests.engine.simulation import POISON, VOCABULARY, Simulation
 
 
-def random_simulation(rng: random.Random, stateful: bool, steps_in_flight: int) -> Simulation:
+def random_simulation(rng: random.Random, stateful: bool, steps_in_flight: int, drafting: bool) -> Simulation:
+    drafts = {}
+    if drafting:
+        drafts = {"drafts": rng.choice([1, 3, 7]), "acceptance": rng.choice([0.0, 0.5, 0.8, 1.0])}
+        if rng.random() < 0.4:  # with steps that cost something, so that the depth varies
+            drafts |= {"backoff": True, "costs": Costs(weights=[4e-4, 1e-4, *[0.0] * 8])}
     return Simulation(
         page_size=rng.choice([1, 2, 4, 4]),
         pages=rng.randint(3, 20),
@@ -17,6 +23,7 @@ def random_simulation(rng: random.Random, stateful: bool, steps_in_flight: int) 
         steps_in_flight=steps_in_flight,
         prefix_caching=rng.random() < 0.9,
         policy=rng.choice(["shortest", "shortest", "fcfs", "priority"]),
+        **drafts,
     )
 
 
@@ -43,7 +50,7 @@ def add_random_request(rng: random.Random, sim: Simulation) -> None:
         stop_token_ids=tuple(rng.sample(range(VOCABULARY), rng.choice([0, 10]))),
         presence_penalty=rng.choice([0.0, 1.0]),
         grammar=rng.choice([None, None, "shift"]),
-        mask_seconds=rng.choice([0.0, 0.1, 1.0]),
+        mask_seconds=rng.choice([0.0, 0.001, 0.1, 1.0]),
         prompt_logprobs=rng.choice([None, None, None, 0]),
     )
 
@@ -62,13 +69,16 @@ def play(rng: random.Random, sim: Simulation) -> None:
     sim.drain()
 
 
+@pytest.mark.parametrize("drafting", [False, True], ids=["plain", "drafts"])
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
 @pytest.mark.parametrize("stateful", [False, True], ids=["paged", "stateful"])
-def test_replies_equal_a_run_alone_and_nothing_leaks_or_starves(stateful: bool, steps_in_flight: int) -> None:
-    preemptions = prefix_hits = 0
-    for seed in range(250):
+def test_replies_equal_a_run_alone_and_nothing_leaks_or_starves(
+    stateful: bool, steps_in_flight: int, drafting: bool
+) -> None:
+    preemptions = prefix_hits = accepted = 0
+    for seed in range(70 if drafting else 250):
         rng = random.Random(seed)
-        sim = random_simulation(rng, stateful, steps_in_flight)
+        sim = random_simulation(rng, stateful, steps_in_flight, drafting)
         try:
             play(rng, sim)
 
@@ -83,5 +93,7 @@ def test_replies_equal_a_run_alone_and_nothing_leaks_or_starves(stateful: bool, 
             raise
         preemptions += stats.preemptions
         prefix_hits += stats.prefix_hits
+        accepted += stats.accepted_tokens
 
-    assert preemptions > 100 and prefix_hits > 5000, "the traffic no longer tests what it should"
+    enough = prefix_hits > 1000 and accepted > 1000 if drafting else prefix_hits > 5000
+    assert preemptions > (50 if drafting else 100) and enough, "the traffic no longer tests what it should"

@@ -48,23 +48,31 @@ def p99(arrivals, length):
 
 
 class Traffic:
-    def __init__(self, policy="shortest", slowdown=1.0, **limits):
+    def __init__(self, policy="shortest", slowdown=1.0, acceptance=0.0, backoff=True, **limits):
         self.capacity = Capacity(**LIMITS | limits)
         self.now, self.slowdown = 0.0, slowdown
+        self.acceptance = acceptance  # the chance that a draft is right
         self.dry_steps = 0  # that ended before the next had been planned
         self.steps = []  # (tokens, seconds)
         self._rng, self._count = random.Random(0), 0
         self.costs = calibrate(self.capacity, self.seconds)
-        self.scheduler = Scheduler(self.capacity, self.costs, policy=policy, clock=lambda: self.now)
+        self.scheduler = Scheduler(self.capacity, self.costs, policy=policy, backoff=backoff, clock=lambda: self.now)
 
     def seconds(self, step):
         tokens = sum(chunk.count for chunk in step.chunks)
-        if tokens > len(step.chunks):
+        if tokens > sum(1 + chunk.drafts for chunk in step.chunks):
             tokens = next((size for size in self.capacity.step_sizes if size >= tokens), tokens)
         experts = 17e-3 * (1 - math.exp(-tokens / 36))
         indexer = 40e-12 * sum(chunk.count * (chunk.start + chunk.count / 2) for chunk in step.chunks)
         seconds = 3e-3 + math.hypot(experts, 4.5e-6 * tokens) + 10e-6 * tokens + 40e-6 * len(step.chunks) + indexer
+        seconds += 0.2e-3 * step.drafts
         return seconds * self.slowdown * self._rng.gauss(1, 0.02)
+
+    def draw(self, chunk):
+        accepted = 0
+        while accepted < chunk.drafts and self._rng.random() < self.acceptance:
+            accepted += 1
+        return [0] * (1 + accepted)
 
     def play(self, arrivals):
         """Their times count from now. Returns once all have ended."""
@@ -80,7 +88,8 @@ class Traffic:
             done, arrives = in_flight[0][0] if in_flight else math.inf, coming[0].at if coming else math.inf
             self.now = min(done, arrives, self.now + patience + 1e-9 if patience else math.inf)
             if self.now == done:
-                drawn = {index: [0] for index, chunk in enumerate(in_flight.popleft()[1].chunks) if chunk.sample}
+                chunks = in_flight.popleft()[1].chunks
+                drawn = {index: self.draw(chunk) for index, chunk in enumerate(chunks) if chunk.sample}
                 for output in scheduler.complete(StepResult(drawn, {}, {}, 0.0)):
                     open_[output.request_id].times.append(self.now)
                 self.dry_steps += not in_flight and bool(scheduler.stats.running)

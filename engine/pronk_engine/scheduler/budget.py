@@ -8,6 +8,13 @@ from pronk_engine.step import Capacity
 OLDEST_SHARE = 0.25  # of a step's room for prompts
 EFFICIENT = 20  # times the cost of a one-page step. In a step that long, what every step costs is under 5%
 TIMEOUT_SHARE = 0.25  # the most of the step timeout that a step is planned to take
+MOST_CHECKED = 512  # tokens in a step without prompts. A larger one has no CUDA graph
+
+
+def draft_room(capacity: Capacity, seqs: int, *, prompts: bool) -> int:
+    """How many drafts each of so many requests may check in one step. Any `prompts` keep half of its tokens."""
+    tokens = min(MOST_CHECKED, capacity.max_num_batched_tokens // (2 if prompts else 1))
+    return max(0, min(capacity.drafts, tokens // max(seqs, 1) - 1))
 
 
 class Budget:
@@ -40,4 +47,4 @@ class Budget:
 
     def _with(self, start: int, count: int) -> Load:
         load = self.load
-        return Load(load.tokens + count, load.seqs + 1, load.pairs + pairs(start, count), load.context)
+        return Load(load.tokens + count, load.seqs + 1, load.pairs + pairs(start, count), load.context, load.depth)

@@ -25,6 +25,8 @@ class Cache:
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
         self._page_size = capacity.page_size
         self._stateful = capacity.stateful
+        # The draft layer's row for a position depends on the next token, so a page depends on the token after it.
+        self.lookahead = 1 if capacity.drafts else 0
         self.reuses_prefixes = prefix_caching and (capacity.snapshots > 0 or not capacity.stateful)
         first_snapshot = capacity.max_num_seqs + 1
         self.free_slots = list(range(capacity.max_num_seqs, 0, -1))
@@ -90,9 +92,7 @@ class Cache:
             )
         if due:
             position = due[0]
-        elif end % size == 0 and end > request.prompt_length and end >= request.prefill_end:
-            position = end
-        else:
+        elif (position := end - end % size) <= max(start, request.prompt_length) or position < request.prefill_end:
             return end, 0, 0
         if not (slot := self._reserve(request, position)):
             return end, 0, 0
@@ -109,6 +109,12 @@ class Cache:
         is_due = self._stateful and self.reuses_prefixes and at == request.prompt_length and at % self._page_size == 0
         return self._reserve(request, at) if is_due and not self._saved(request, at) else 0
 
+    def take_back(self, request: Request, end: int) -> None:
+        """The positions that were planned from `end` on held drafts that were not drawn. Their pages are kept."""
+        request.planned = end
+        if request.snapshots_reserved and request.snapshots_reserved[-1][0] > end:
+            self.snapshots.cancel(request.snapshots_reserved.pop()[1])
+
     def publish_step(self) -> None:
         """Offers what a newly planned step computes to later steps. Its own chunks cannot read each other's."""
         self._being_saved.clear()
@@ -118,7 +124,7 @@ class Cache:
 
     def publish(self, request: Request) -> None:
         """Publishes the request's pages and snapshots that are planned, and whose tokens are known."""
-        full = min(request.planned, len(request.tokens)) // self._page_size
+        full = min(request.planned, len(request.tokens) - self.lookahead) // self._page_size
         if not ((full > request.pages_published or request.snapshots_reserved) and self.reuses_prefixes):
             return
         self._hash(request)
@@ -128,6 +134,8 @@ class Cache:
         while request.snapshots_reserved and request.snapshots_reserved[0][0] <= full * self._page_size:
             position, slot = request.snapshots_reserved.pop(0)
             digest = self._digest_at(request, position)
+            if self.lookahead:
+                self._supersede(request, position)
             if self.snapshots.publish(digest, slot) and position >= request.prompt_length:
                 request.reply_snapshot = digest
 
@@ -153,26 +161,34 @@ class Cache:
         return (len(request.scores) if request.scoring else len(request.tokens) - 1) // self._page_size
 
     def _reserve(self, request: Request, position: int) -> int:
-        """A slot for a snapshot, or 0. A reply keeps only its latest."""
-        if position > request.prompt_length and request.reply_snapshot is not None:
-            self.snapshots.forget(request.reply_snapshot)
-            request.reply_snapshot = None
+        """A slot for a snapshot, or 0."""
+        if not self.lookahead:  # with drafts the reply may end short of it, so the last one stays until it is published
+            self._supersede(request, position)
         if not self.snapshots.available:
             return 0
         request.snapshots_reserved.append((position, slot := self.snapshots.reserve()))
         return slot
 
+    def _supersede(self, request: Request, position: int) -> None:
+        """A reply keeps only its latest snapshot."""
+        if position > request.prompt_length and request.reply_snapshot is not None:
+            self.snapshots.forget(request.reply_snapshot)
+            request.reply_snapshot = None
+
     def _hash(self, request: Request) -> None:
         if not self.reuses_prefixes:
             return
         size, digests = self._page_size, request.digests
-        for start in range(len(digests) * size, len(request.tokens) - size + 1, size):
-            page = request.tokens[start : start + size].tobytes()
+        span = size + self.lookahead
+        for start in range(len(digests) * size, len(request.tokens) - span + 1, size):
+            page = request.tokens[start : start + span].tobytes()
             digests.append(sha256((digests[-1] if digests else b"") + page).digest())
 
     def _digest_at(self, request: Request, position: int) -> bytes:
         return request.digests[position // self._page_size - 1]
 
     def _saved(self, request: Request, position: int) -> bool:
+        if position > len(request.digests) * self._page_size:  # the token after it is still being sampled
+            return False
         digest = self._digest_at(request, position)
         return digest in self.snapshots or digest in self._being_saved

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from itertools import count
 
 from pronk_engine.request import SamplingParams
+from pronk_engine.scheduler.budget import draft_room
 from pronk_engine.scheduler.costs import Costs, Load
 from pronk_engine.step import Admission, Capacity, Chunk, Step
 
 ENOUGH_SECONDS = 0.125  # after a step this long, larger ones are extrapolated
 MOST_SEQS = 64
+CHECKED_SEQS = (1, 4, 16, 64)  # each is timed with and without drafts, since back-off compares the two
 FAR_CHUNKS, FAR_TOKENS = 16, 4096  # so far into a context, attention takes enough of a step to be measured
 
 
@@ -45,4 +47,23 @@ def calibrate(capacity: Capacity, run: Callable[[Step], float]) -> Costs:
     measure(1, far, tokens)
     for start in (0, far):
         measure(min(quick, capacity.max_num_seqs, MOST_SEQS), start, 1)
+    for seqs in CHECKED_SEQS:
+        room = min(draft_room(capacity, seqs, prompts=False), context - 3)
+        if room > 0 and seqs <= min(quick, capacity.max_num_seqs):
+            samples += [_time_checks(capacity, run, rng, seqs, depth) for depth in (0, room)]
     return Costs.fit(capacity.step_sizes, samples)
+
+
+def _time_checks(
+    capacity: Capacity, run: Callable[[Step], float], rng: random.Random, seqs: int, depth: int
+) -> tuple[Load, float]:
+    """The better of two runs of a step that checks `depth` drafts, each after a step that makes them."""
+    slots, pages = range(1, seqs + 1), list(range(1, 1 - (2 + depth) // -capacity.page_size))
+    admissions = [Admission(slot, SamplingParams(seed=slot), 1, [], 0) for slot in slots]
+
+    def once() -> float:
+        prompts = [Chunk(slot, 0, 1, [rng.randrange(capacity.vocab_size)], pages, True) for slot in slots]
+        run(Step(admissions, prompts, drafts=depth))
+        return run(Step([], [Chunk(slot, 1, 1 + depth, (), (), True, drafts=depth) for slot in slots], drafts=depth))
+
+    return Load.of_decodes(seqs, seqs, depth), min(once(), once())

@@ -23,7 +23,14 @@ class Load:
     tokens: int = 0
     seqs: int = 0
     pairs: int = 0  # of a prompt's token and a position up to it
-    context: int = 0  # the positions of the decodes, summed
+    context: int = 0  # the positions of the decodes' tokens, summed
+    # The most drafts that a chunk checks. A step's result goes before its drafting, so the next step waits for that.
+    depth: int = 0
+
+    @classmethod
+    def of_decodes(cls, seqs: int, context: int, depth: int = 0) -> Self:
+        """Each checks `depth` drafts, which `context` does not count."""
+        return cls(seqs * (1 + depth), seqs, 0, context * (1 + depth), depth if seqs else 0)
 
     def add_prompt(self, start: int, count: int, times: int = 1) -> None:
         self.tokens += times * count
@@ -38,7 +45,7 @@ def pairs(start: int, count: int) -> int:
 class Costs:
     """A step's seconds, as a weighted sum of terms. No weight is negative, so more work never costs less."""
 
-    def __init__(self, sizes: Sequence[int] = (), weights: Sequence[float] = (0.0,) * (len(BENDS) + 5)) -> None:
+    def __init__(self, sizes: Sequence[int] = (), weights: Sequence[float] = (0.0,) * (len(BENDS) + 6)) -> None:
         """`sizes` are the token counts that steps are padded to. There is a weight for each of `_terms`."""
         self.sizes, self.weights = sizes, list(weights)
         self._least = [weight * LEAST for weight in weights]
@@ -59,7 +66,7 @@ class Costs:
 
     def marginal(self, start: int, count: int, size: int) -> float:
         """What `count` tokens of a prompt add to steps that have about `size` tokens already."""
-        unhidden, per_token, _, per_pair, _ = self.weights[len(BENDS) :]
+        unhidden, per_token, _, per_pair, _, _ = self.weights[len(BENDS) :]
         early = sum(self.weights[bisect_left(BENDS, size) : len(BENDS)])
         return (early + unhidden + per_token) * count + per_pair * pairs(start, count)
 
@@ -81,4 +88,4 @@ def _terms(sizes: Sequence[int], load: Load) -> list[int]:
     if load.pairs and (index := bisect_left(sizes, tokens)) < len(sizes):
         tokens = sizes[index]
     first = [tokens if tokens < bend else bend for bend in BENDS]
-    return [*first, max(tokens - COMPUTE_BOUND, 0), tokens, load.seqs, load.pairs, load.context]
+    return [*first, max(tokens - COMPUTE_BOUND, 0), tokens, load.seqs, load.pairs, load.context, load.depth]

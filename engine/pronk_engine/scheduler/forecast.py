@@ -24,7 +24,9 @@ class Pace:
 
     def __init__(self, planner: Planner, costs: Costs) -> None:
         running, self._costs = planner.running.values(), costs
-        self._decodes = Load(len(running), len(running), context=sum(request.planned for request in running))
+        depth = min(planner.backoff.depth, planner.draft_room)
+        self.reply_tokens = planner.backoff.tokens(depth)  # for each request, a step
+        self._decodes = Load.of_decodes(len(running), sum(request.planned for request in running), depth)
         budget = Budget(planner.capacity, costs, self._decodes, lone=planner.has_one)
         self._room = max(1, budget.room(0, planner.capacity.max_num_batched_tokens))
         self._unit = costs.marginal(0, self._room, self._room)
@@ -102,7 +104,7 @@ class Forecast:
                 slots, pages = slots + 1, pages + request.unplanned // size + 2
             if request.rank < first.rank:
                 continue
-            idle = 0.0 if request.slot else max(0.0, releases(slots, pages) - (done - work))
+            idle = 0.0 if request.slot else max(0.0, releases(slots, pages) / pace.reply_tokens - (done - work))
             if planner.queue.policy != "fcfs":
                 done = min(done / (1 - OLDEST_SHARE), total)
             whole = int(done := max(done, pace.steps(request, request.planned)))
@@ -112,20 +114,20 @@ class Forecast:
             yield request, whole * pace.full_step + last + idle * pace.bare_step
 
     def _releases(self) -> Callable[[int, int], float]:
-        """A function from so many slots and pages to the steps until running requests have left them free."""
+        """A function from so many slots and pages to the tokens that each reply adds until they are free."""
         planner = self._planner
-        ends = sorted((self._steps_left(request), len(request.pages)) for request in planner.running.values())
+        ends = sorted((self._tokens_left(request), len(request.pages)) for request in planner.running.values())
         free_pages = list(accumulate((pages for _, pages in ends), initial=planner.cache.pages.free - len(ends)))
 
-        def steps(slots: int, pages: int) -> float:
+        def tokens(slots: int, pages: int) -> float:
             leaving = max(slots - planner.vacancies, bisect_left(free_pages, pages))
             if leaving <= 0 or not ends:
                 return 0.0
             rounds, index = divmod(leaving - 1, len(ends))
             return ends[index][0] + rounds * self._reply_tokens
 
-        return steps
+        return tokens
 
-    def _steps_left(self, request: Request) -> float:
+    def _tokens_left(self, request: Request) -> float:
         most = request.max_length - len(request.tokens)
         return min(most, self._reply_tokens) if request.stop_tokens else most

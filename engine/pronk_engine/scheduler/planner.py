@@ -4,7 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from pronk_engine.scheduler.budget import OLDEST_SHARE, Budget
+from msgspec.structs import replace
+
+from pronk_engine.scheduler.backoff import Backoff
+from pronk_engine.scheduler.budget import OLDEST_SHARE, Budget, draft_room
 from pronk_engine.scheduler.cache import Cache
 from pronk_engine.scheduler.costs import Costs, Load
 from pronk_engine.scheduler.forks import pages_in_common
@@ -28,8 +31,8 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, capacity: Capacity, costs: Costs, cache: Cache, queue: Queue) -> None:
-        self.capacity, self.costs, self.cache, self.queue = capacity, costs, cache, queue
+    def __init__(self, capacity: Capacity, costs: Costs, cache: Cache, queue: Queue, backoff: Backoff) -> None:
+        self.capacity, self.costs, self.cache, self.queue, self.backoff = capacity, costs, cache, queue, backoff
         self.running: dict[int, Request] = {}
         self.in_flight: deque[Plan] = deque()
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
@@ -43,6 +46,11 @@ class Planner:
     @property
     def has_one(self) -> bool:
         return len(self.running) + len(self.queue.waiting) == 1
+
+    @property
+    def draft_room(self) -> int:
+        """How many drafts each running request may check in the next step."""
+        return draft_room(self.capacity, len(self.running), prompts=bool(self.queue))
 
     def enqueue(self, request: Request) -> None:
         self.cache.expect(request)
@@ -66,6 +74,8 @@ class Planner:
         self.cache.publish_step()
         for request, chunk in zip(plan.requests[decodes:], plan.step.chunks[decodes:], strict=True):
             self._reorder(request, chunk)
+        if self.capacity.drafts:
+            self._plan_drafting(plan)
         plan.seconds = self.costs.seconds(plan.load)
         return plan
 
@@ -73,8 +83,9 @@ class Planner:
         size, now, pages = self.capacity.page_size, plan.planned_at, self.cache.pages
         while pages.free < len(self.running) and pages.free < self._pages_due():
             self._preempt()
-        plain = [request for request in self.running.values() if request.planned < request.plain_until]
-        for request in [request for request in self.running.values() if request.planned >= request.plain_until]:
+        running, room = self.running.values(), self.draft_room
+        plain = [request for request in running if request.planned + room < request.plain_until]
+        for request in [request for request in running if request.planned + room >= request.plain_until]:
             start = request.planned
             # A reply's last token is never fed back, so its position is never planned.
             if not request.prefill_end <= start < request.max_length - 1 or request.rests_until > now:
@@ -83,16 +94,46 @@ class Planner:
                 request.pages.append(pages.allocate())
             if saved := self.cache.save_prompt(request):
                 plan.step.saves.append((request.slot, saved))
-            self._add_chunk(plan, request, 1)
+            drafts = self._fit_drafts(request, room) if request.drafts else 0
+            self._add_chunk(plan, request, 1 + drafts).drafts = drafts
             plan.load.context += start
             if not request.constraint:
-                request.plain_until = min(len(request.pages) * size, request.max_length) - 1
+                request.plain_until = min((start // size + 1) * size, request.max_length) - 1
         plan.requests += plain
         plan.step.chunks.extend([Chunk(request.slot, request.planned, 1, (), (), True) for request in plain])
         plan.load.tokens = plan.load.seqs = len(plan.requests)
         plan.load.context += sum(map(attrgetter("planned"), plain))
         for request in plain:
             request.planned += 1
+        if room:
+            self._plan_checks(plan, plain, room)
+
+    def _fit_drafts(self, request: Request, room: int) -> int:
+        """How many of its drafts the request checks. They get pages only if no other decode could need those."""
+        size, pages, first = self.capacity.page_size, self.cache.pages, request.planned + 1
+        end = min(first + min(request.drafts, request.most_drafts, room), request.max_length - 1)
+        while len(request.pages) * size < end and pages.free > len(self.running):
+            request.pages.append(pages.allocate())
+        return min(end, len(request.pages) * size) - first
+
+    def _plan_checks(self, plan: Plan, plain: list[Request], room: int) -> None:
+        """Adds their drafts to the `plain` decodes, which are the last, and all drafts to the load."""
+        chunks, load = plan.step.chunks, plan.load
+        for request, chunk in zip(plain, chunks[len(chunks) - len(plain) :], strict=True):
+            chunk.drafts = drafts = min(request.drafts, room)
+            chunk.count += drafts
+            request.planned += drafts
+        counts = [chunk.drafts for chunk in chunks]
+        load.tokens += sum(counts)
+        load.context += sum([chunk.drafts * chunk.start for chunk in chunks])
+        load.depth = max(counts, default=0)
+
+    def _plan_drafting(self, plan: Plan) -> None:
+        starts = [chunk.start for chunk in plan.step.chunks if chunk.sample]
+        drafts = self.backoff.choose(len(starts), sum(starts), self.draft_room) if starts else 0
+        plan.step = replace(plan.step, drafts=drafts)
+        for request in plan.requests:
+            request.drafts = drafts
 
     def _pages_due(self) -> int:
         size = self.capacity.page_size
@@ -175,7 +216,7 @@ class Planner:
     def _add_chunk(self, plan: Plan, request: Request, count: int) -> Chunk:
         start = request.planned
         end, snapshot_at, snapshot_slot = self.cache.place_snapshot(request, start + count)
-        pages = self.cache.pages_for(end)
+        pages = max(self.cache.pages_for(end), request.pages_sent)
         scored = request.scoring and len(request.scores) < end
         chunk = Chunk(
             slot=request.slot,
@@ -188,6 +229,8 @@ class Planner:
             snapshot_at=snapshot_at,
             snapshot_slot=snapshot_slot,
         )
+        if self.capacity.drafts and end < request.prefill_end:
+            chunk.following = request.tokens[end]
         if request.constraint and chunk.sample:
             plan.unmasked.append(len(plan.requests))
         plan.step.chunks.append(chunk)

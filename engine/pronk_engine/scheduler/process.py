@@ -39,10 +39,16 @@ class Loop:
         caller.send(Progress("Timing steps", 0, 0))
         costs = calibrate(start.capacity, self._time)
         self.scheduler = Scheduler(
-            start.capacity, costs, policy=start.policy, prefix_caching=start.prefix_caching, seed=start.seed
+            start.capacity,
+            costs,
+            policy=start.policy,
+            prefix_caching=start.prefix_caching,
+            seed=start.seed,
+            backoff=start.backoff,
         )
         self.compiler = Compiler()
         self.reported = self.scheduler.stats
+        self.held: list[Output] = []  # for the next report
         self.pulse_due = 0.0
         calm_collector()
         caller.send(Ready(None))
@@ -91,7 +97,9 @@ class Loop:
         return time.monotonic() - started
 
     def _complete(self) -> None:
-        self._report(self.scheduler.complete(self.ranks[0].receive(StepResult)))
+        self.held += self.scheduler.complete(self.ranks[0].receive(StepResult))
+        if not self.scheduler.checked:  # otherwise the device waits for its next step, which goes first
+            self._report([])
         self._send_masks()
         self._pulse()
 
@@ -131,7 +139,7 @@ class Loop:
             rank.send(message)
 
     def _report(self, outputs: list[Output]) -> None:
-        stats = self.scheduler.stats
+        outputs, self.held, stats = self.held + outputs, [], self.scheduler.stats
         if compiling := len(self.compiler):
             stats = replace(stats, waiting=stats.waiting + compiling)
         if outputs or stats != self.reported:

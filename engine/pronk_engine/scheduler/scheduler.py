@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from pronk_engine.config import SchedulingPolicy
 from pronk_engine.errors import InvalidRequest
-from pronk_engine.grammar import Constraint
+from pronk_engine.grammar import UNENFORCEABLE, Constraint
 from pronk_engine.request import FinishReason, Logprobs, Output, Prefill, SamplingParams
+from pronk_engine.scheduler.backoff import Backoff
 from pronk_engine.scheduler.cache import Cache
 from pronk_engine.scheduler.costs import Costs
 from pronk_engine.scheduler.forecast import Forecast
@@ -20,7 +21,7 @@ from pronk_engine.scheduler.planner import Planner
 from pronk_engine.scheduler.queue import Queue
 from pronk_engine.scheduler.state import Request
 from pronk_engine.stats import Stats
-from pronk_engine.step import Capacity, Masks, Step, StepResult
+from pronk_engine.step import Capacity, Chunk, Masks, Step, StepResult
 
 # A mask is made during a forward pass, which hides this much of it. The rest holds up the whole batch, so its request
 # then sits out for REST times as long.
@@ -44,11 +45,15 @@ class Scheduler:
         policy: SchedulingPolicy = "shortest",
         prefix_caching: bool = True,
         seed: int | None = None,
+        backoff: bool = True,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.capacity = capacity
         self.cache = Cache(capacity, prefix_caching)
-        self._planner = Planner(capacity, costs or Costs(), self.cache, Queue(policy))
+        self.checked = False  # the latest result was of a step that checked drafts
+        costs = costs or Costs()
+        self._backoff = Backoff(capacity.drafts, costs, enabled=backoff)
+        self._planner = Planner(capacity, costs, self.cache, Queue(policy), self._backoff)
         self._forecast = Forecast(self._planner)
         self._clock = clock
         self._seeds = random.Random(seed)
@@ -57,6 +62,8 @@ class Scheduler:
         self._in_flight = self._planner.in_flight
         self._completed_at = -math.inf
         self._link_seconds = 0.0
+        self._checks = self._draft_tokens = 0
+        self._accepted = [0] * capacity.drafts  # by position
 
     @property
     def stats(self) -> Stats:
@@ -68,6 +75,10 @@ class Scheduler:
             preemptions=planner.preemptions,
             prefix_queries=planner.prefix_queries,
             prefix_hits=planner.prefix_hits,
+            draft_checks=self._checks,
+            draft_tokens=self._draft_tokens,
+            accepted_tokens=sum(self._accepted),
+            accepted_by_position=tuple(self._accepted) if self._checks else (),
         )
 
     @property
@@ -78,9 +89,15 @@ class Scheduler:
     @property
     def patience(self) -> float:
         """The seconds for which `plan` is best left uncalled, so that later arrivals can still join the step."""
-        if not 0 < len(self._in_flight) < self.capacity.steps_in_flight:
+        if not self._in_flight or self._must_wait:
             return 0.0
         return max(0.0, self._free_at() - LEAD_SECONDS - LEAD_SHARE * self._in_flight[-1].seconds - self._clock())
+
+    @property
+    def _must_wait(self) -> bool:
+        """For a result. Until that of a step that checks drafts is back, its requests' lengths are unknown."""
+        flying = self._in_flight
+        return len(flying) >= self.capacity.steps_in_flight or bool(flying and flying[-1].load.depth)
 
     def add(
         self,
@@ -126,7 +143,7 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, or None until a request arrives or ends, or a result comes back."""
-        if len(self._in_flight) >= self.capacity.steps_in_flight:
+        if self._must_wait:
             return None
         plan = self._planner.plan(self._clock())
         if not plan.requests:
@@ -147,10 +164,14 @@ class Scheduler:
         for index in plan.unmasked:
             if (request := plan.requests[index]).constraint and not request.ended:
                 try:
-                    masks[index] = [request.constraint.mask()]
+                    masks[index] = request.constraint.masks(request.drafted[: plan.step.chunks[index].drafts])
                 except InvalidRequest as error:
                     self._end(request)
                     failures.append(Output(request.id, None, error=str(error), param=error.param))
+                    continue
+                request.masks_sent = len(masks[index])
+                # Drafts are not worth a rest, so it checks only as many as the forward pass would hide the masks of.
+                request.most_drafts = request.constraint.drafts_within(HIDDEN_SECONDS)
                 if (delay := request.constraint.seconds - HIDDEN_SECONDS) > 0:
                     request.rests_until = self._clock() + REST * delay
         plan.unmasked.clear()
@@ -160,12 +181,21 @@ class Scheduler:
         """Takes the result of the oldest step in flight."""
         plan = self._in_flight.popleft()
         started_at, link_seconds_at_start = max(plan.planned_at, self._completed_at), self._link_seconds
-        self._completed_at = self._clock()
-        self._planner.costs.learn(plan.load, self._completed_at - started_at)
+        self.checked = plan.load.depth > 0
+        # Checking has the device wait for the host between steps, which is part of its cost.
+        since, self._completed_at = self._completed_at if self.checked else started_at, self._clock()
+        self._planner.costs.learn(plan.load, self._completed_at - since)
         self._link_seconds += result.modelled_link_seconds
-        outputs = []
+        for index, drafted in result.drafts.items():
+            plan.requests[index].drafted = drafted
+        if self.checked:
+            self._count_checks(plan.step.chunks, result)
+        outputs: list[Output] = []
         for index, (request, chunk) in enumerate(zip(plan.requests, plan.step.chunks, strict=True)):
             if request.ended:
+                continue
+            if chunk.drafts:
+                self._accept(request, chunk.start, result.tokens[index], result.logprobs.get(index), outputs)
                 continue
             if request.started_at is None:
                 request.started_at, request.link_seconds_at_start = started_at, link_seconds_at_start
@@ -180,13 +210,38 @@ class Scheduler:
                 outputs.append(self._advance(request, token, result.logprobs.get(index, [None])[0]))
         return outputs
 
+    def _count_checks(self, chunks: list[Chunk], result: StepResult) -> None:
+        checks = [(chunk.drafts, len(result.tokens[index]) - 1) for index, chunk in enumerate(chunks) if chunk.drafts]
+        self._backoff.learn(checks)
+        self._checks += len(checks)
+        for drafts, accepted in checks:
+            self._draft_tokens += drafts
+            for position in range(accepted):
+                self._accepted[position] += 1
+
+    def _accept(
+        self, request: Request, start: int, tokens: list[int], logprobs: list[Logprobs] | None, outputs: list[Output]
+    ) -> None:
+        """Adds the outputs of a chunk that checked drafts."""
+        self.cache.take_back(request, start + len(tokens))
+        for index, token in enumerate(tokens):
+            if request.constraint and index == request.masks_sent:  # llguidance could make no mask for it
+                self._end(request)
+                outputs.append(Output(request.id, None, error=f"{UNENFORCEABLE}: it is too complex.", param="grammar"))
+            elif token == -1:
+                outputs.append(self._fail(request))
+            else:
+                outputs.append(self._advance(request, token, logprobs[index] if logprobs else None))
+            if request.ended:
+                return
+
     def _advance(self, request: Request, token: int | None, logprobs: Logprobs | None) -> Output:
         prefill = self._prefill(request) if len(request.tokens) == request.prompt_length else None
         if prefill:
             self._forecast.note_first_token(request, self._completed_at)
         if token is not None:
             request.tokens.append(token)
-            if request.slot and not len(request.tokens) % self.capacity.page_size:
+            if request.slot and not (len(request.tokens) - self.cache.lookahead) % self.capacity.page_size:
                 self.cache.publish(request)
         reason: FinishReason | None = None
         if token in request.stop_tokens:

@@ -2,10 +2,11 @@
 
 import math
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pronk_engine.grammar import Constraint
-from pronk_engine.request import Logprobs, SamplingParams
+from pronk_engine.request import MAX_DRAFTS, Logprobs, SamplingParams
 
 
 @dataclass(slots=True, eq=False)
@@ -21,7 +22,9 @@ class Request:
     deadline: float = math.inf  # for its first token
     constraint: Constraint | None = None  # has followed `tokens`
     rests_until: float = -math.inf  # after a slow mask
-    digests: list[bytes] = field(default_factory=list)  # one for each full page of `tokens`
+    most_drafts: int = MAX_DRAFTS  # that a step checks: fewer if its masks are slow
+    masks_sent: int = 0  # for its latest chunk
+    digests: list[bytes] = field(default_factory=list)  # one for each page of `tokens` that is wholly known
     scores: list[Logprobs] = field(default_factory=list)  # for prompt tokens 1 onwards
     ended: bool = False
     cached_tokens: int | None = None  # set by the first admission
@@ -39,6 +42,8 @@ class Request:
     prefill_end: int = 0  # how many tokens were known
     planned: int = 0  # positions that are cached, or in a step that has been sent. While it waits, a guess
     plain_until: int = 0  # up to this position, its decodes need no page, snapshot or mask
+    drafts: int = 0  # how many its slot holds, once the steps that have been sent have run
+    drafted: Sequence[int] = ()  # which they are, as of its last masked step
     pages: list[int] = field(default_factory=list)
     pages_sent: int = 0
     pages_published: int = 0
