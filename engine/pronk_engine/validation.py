@@ -12,7 +12,7 @@ import numpy as np
 from pronk_engine.config import CacheDType, Device, DType, EngineConfig, LoadFormat, SchedulingPolicy
 from pronk_engine.errors import ContextLengthExceeded, InvalidRequest, StartupError
 from pronk_engine.presets import is_preset
-from pronk_engine.request import MAX_LOGPROBS, SamplingParams
+from pronk_engine.request import MAX_DRAFTS, MAX_LOGPROBS, SamplingParams
 from pronk_engine.step import Capacity
 
 _INT64_MAX = 2**63 - 1
@@ -29,6 +29,10 @@ _OPTIONAL_LIMITS = (
     "block_size",
     "max_step_ms",
 )
+_KEYS_OF_FLAGS = {
+    "num_speculative_tokens": "--speculative-config's num_speculative_tokens",
+    "speculative_backoff": "--speculative-config's backoff",
+}
 
 
 def check_config(config: EngineConfig) -> None:
@@ -37,7 +41,8 @@ def check_config(config: EngineConfig) -> None:
     def require(field: str, holds: bool, expected: str) -> None:
         if not holds:
             value = reprlib.repr(getattr(config, field))
-            raise StartupError(f"--{field.replace('_', '-')} must be {expected}, not {value}.")
+            flag = _KEYS_OF_FLAGS.get(field, f"--{field.replace('_', '-')}")
+            raise StartupError(f"{flag} must be {expected}, not {value}.")
 
     if not isinstance(config.model, str) or not config.model:
         raise StartupError(f"The model must be a string naming a hub id, a folder or a preset, not {config.model!r}.")
@@ -50,6 +55,9 @@ def check_config(config: EngineConfig) -> None:
         require(field, type(value) is int and 0 < value < 2**31, "a positive integer below 2**31")
     for field in ("enable_prefix_caching", "enforce_eager", "enable_expert_parallel", "disable_custom_all_reduce"):
         require(field, type(getattr(config, field)) is bool, "True or False")
+    drafts = config.num_speculative_tokens
+    require("num_speculative_tokens", type(drafts) is int and 0 <= drafts <= MAX_DRAFTS, f"from 0 to {MAX_DRAFTS}")
+    require("speculative_backoff", type(config.speculative_backoff) is bool, "True or False")
     for field in ("revision", "download_dir"):
         value = getattr(config, field)
         require(field, value is None or (type(value) is str and value != ""), "a string with something in it")

@@ -10,7 +10,7 @@ from typer import Option
 from pronk_engine import EngineConfig, EngineError, StartupError
 from pronk_engine.config import Device, DType, LoadFormat, SchedulingPolicy
 from pronk_engine.validation import check_config
-from pronk_server import flag_values, vllm_flags
+from pronk_server import flag_values, speculation, vllm_flags
 from pronk_server.bench.commands import commands
 from pronk_server.flag_values import CacheSpelling, context_length, token_count
 from pronk_server.headless import run_headless
@@ -133,6 +133,15 @@ def serve(
     ] = None,
     enable_prefix_caching: Annotated[bool, Option(help="Reuse the work on prompts that start alike.")] = True,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Capture no CUDA graphs.")] = False,
+    speculative_config: Annotated[
+        list[str] | None,
+        Option(
+            speculation.FLAG,
+            speculation.SHORT_FLAG,
+            metavar="JSON",
+            help=f"Draft tokens with the model's own draft layer, as in {speculation.EXAMPLE}.",
+        ),
+    ] = None,
     tool_call_parser: CarriedText = None,
     reasoning_parser: CarriedText = None,
     enable_auto_tool_choice: CarriedSwitch = None,
@@ -141,7 +150,6 @@ def serve(
     enable_prompt_tokens_details: CarriedSwitch = None,
     trust_remote_code: CarriedSwitch = None,
     headless: CarriedSwitch = None,
-    speculative_config: CarriedText = None,
     kv_transfer_config: CarriedText = None,
     block_size: Annotated[int | None, Option(hidden=True)] = None,
     data_parallel_size: Annotated[int, Option("--data-parallel-size", "-dp", hidden=True)] = 1,
@@ -154,6 +162,7 @@ def serve(
     try:
         vllm_flags.review(context.params)
         dtype, cache_dtype = flag_values.number_formats(dtype, kv_cache_dtype)
+        drafts, backoff = speculation.read(speculative_config, model)
         config = EngineConfig(
             model=model,
             revision=revision,
@@ -182,6 +191,8 @@ def serve(
             node_rank=node_rank,
             master_addr=master_addr,
             master_port=master_port,
+            num_speculative_tokens=drafts,
+            speculative_backoff=backoff,
         )
         check_config(config)
         if node_rank:

@@ -56,7 +56,7 @@ def api_keys(given: list[str] | None) -> tuple[str, ...]:
 
 
 def origins(text: str) -> tuple[str, ...]:
-    given: list[str] = _json("--allowed-origins", text, list[str], """list, as in '["https://example.com"]'""")
+    given: list[str] = json_value("--allowed-origins", text, list[str], """list, as in '["https://example.com"]'""")
     for origin in given:
         # Browsers send exactly this form, so anything else would silently match nothing.
         if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/?#*\s]+", origin.lower()):
@@ -68,7 +68,7 @@ def origins(text: str) -> tuple[str, ...]:
 
 def template_kwargs(text: str) -> dict[str, Any]:
     example = """object, as in '{"enable_thinking": false}'"""
-    return dict(_json("--default-chat-template-kwargs", text, dict[str, Any], example))
+    return dict(json_value("--default-chat-template-kwargs", text, dict[str, Any], example))
 
 
 def chat_template(given: str) -> str:
@@ -84,7 +84,7 @@ def chat_template(given: str) -> str:
     return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n")
 
 
-def _json(flag: str, text: str, kind: object, expected: str) -> Any:
+def json_value(flag: str, text: str, kind: object, expected: str) -> Any:
     try:
         return msgspec.json.decode(text, type=kind)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:

@@ -72,6 +72,16 @@ class _EngineCollector(Collector):
         yield self._metric(counter, "num_preemptions", "Choices sent back to the queue.", stats.preemptions)
         yield self._metric(counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_queries)
         yield self._metric(counter, "prefix_cache_hits", "Tokens found.", stats.prefix_hits)
+        if not capacity.drafts:
+            return
+        yield self._metric(counter, "spec_decode_num_drafts", "Checks of a choice's drafts.", stats.draft_checks)
+        yield self._metric(counter, "spec_decode_num_draft_tokens", "Drafts checked.", stats.draft_tokens)
+        yield self._metric(counter, "spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens)
+        name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", [*self._labels, "position"]
+        by_position = counter(name, "Drafts accepted, by their place in the check.", labels=labels)
+        for position, count in enumerate(stats.accepted_by_position or [0] * capacity.drafts):
+            by_position.add_metric([*self._labels.values(), str(position)], count)
+        yield by_position
 
     def _metric(
         self, kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, value: float, **extra: str

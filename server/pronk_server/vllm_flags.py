@@ -7,6 +7,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from pronk_engine import StartupError
+from pronk_server import speculation
 
 _UNNEEDED = {
     "tool_call_parser": "the syntax of tool calls is chosen from the model",
@@ -22,7 +23,6 @@ _UNNEEDED = {
 _UNSUPPORTED = {
     "data_parallel_size": (1, "data parallelism; start a server for each replica"),
     "pipeline_parallel_size": (1, "pipeline parallelism; --tensor-parallel-size splits a model"),
-    "speculative_config": (None, "speculative decoding"),
     "kv_transfer_config": (None, "cache transfer between servers"),
 }
 _TAKE_SEVERAL = ("--api-key", "--served-model-name")
@@ -55,6 +55,7 @@ class Command(TyperCommand):
     """Takes several values after one flag, as in `MODEL --served-model-name a b`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        args = list(speculation.as_json(args))
         # Unless MODEL has come first, any of those values could be MODEL.
         model_is_first = args and not args[0].startswith("-")
         if super().parse_args(ctx, list(_repeat_flags(args)) if model_is_first else args):

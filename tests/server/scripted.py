@@ -38,6 +38,8 @@ class ScriptedEngine:
         )
         self.script = []
         self.hold_after = None  # a number of tokens
+        self.tokens_a_step = 1
+        self.draft_counts = {}  # fields of `stats`
         self.failure = None
         self.late = None  # seconds, with which every request is refused
         self.submitted, self.urgencies = [], []
@@ -51,7 +53,8 @@ class ScriptedEngine:
     @property
     def stats(self):
         running = min(len(self._open), self.capacity.max_num_seqs)
-        return Stats(running, len(self._open) - running, running * 5, preemptions=3, prefix_queries=40, prefix_hits=16)
+        counts = {"preemptions": 3, "prefix_queries": 40, "prefix_hits": 16} | self.draft_counts
+        return Stats(running, len(self._open) - running, running * 5, **counts)
 
     def use_tokenizer(self, text, eos_token_ids):
         self._grammars, special = _grammars(text, self.capacity.vocab_size, tuple(eos_token_ids))
@@ -95,10 +98,11 @@ class ScriptedEngine:
         while not self._closed.wait(0.001):
             with self._lock:
                 for request_id, (outputs, deliver) in list(self._open.items())[: self.capacity.max_num_seqs]:
-                    if output := next(outputs):
+                    for output in filter(None, itertools.islice(outputs, self.tokens_a_step)):
                         deliver(output)
                         if output.finish_reason:
                             del self._open[request_id]
+                            break
 
     def _outputs(self, request_id, prompt, sampling):
         started = time.monotonic()

@@ -129,7 +129,6 @@ def test_each_unneeded_flag_logs_one_line_and_changes_nothing(serve, caplog):
 @pytest.mark.parametrize(
     "flags",
     [
-        """--speculative-config '{"method": "mtp"}'""",
         "--kv-transfer-config {}",
         "--data-parallel-size 2",
         "--pipeline-parallel-size 2",
@@ -166,6 +165,42 @@ def test_what_cannot_be_served_is_refused_by_name(serve, flags):
 
     assert started.config is None
     assert flags.split()[0] in started.output.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "drafts", "backoff"),
+    [
+        ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'""", 3, True),
+        ("""--speculative_config='{"method": "glm5_next_mtp", "model": "a/b"}'""", 1, True),
+        ("""-sc '{"method": "mtp", "num-speculative-tokens": 7, "backoff": false}'""", 7, False),
+        ("--speculative-config.method mtp --speculative_config.num_speculative_tokens=2 -sc.backoff false", 2, False),
+        ("--served-model-name one two --spec-method mtp --spec_tokens 4", 4, True),
+    ],
+)
+def test_drafts_are_asked_for_as_in_vllm(serve, flags, drafts, backoff):
+    config = serve(f"a/b {flags}").config
+
+    assert config == EngineConfig("a/b", num_speculative_tokens=drafts, speculative_backoff=backoff)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("-sc mtp", "JSON object"),
+        ("-sc {}", '"mtp", not null'),
+        ("""-sc '{"method": "ngram", "prompt_lookup_max": 4}'""", '"mtp", not "ngram"'),
+        ("--spec-method mtp --spec-model c/d", "separate draft model"),
+        ("--spec-method mtp -sc.quantization fp8", "no key 'quantization'"),
+        ("--spec-method mtp --spec-tokens 0", "1 or more"),
+        ("--spec-method mtp --spec-tokens 8", "to 7, not 8"),
+        ("--spec-method mtp --spec-tokens true", "num_speculative_tokens"),
+        ("--spec-method mtp -sc.backoff no", "backoff"),
+    ],
+)
+def test_drafts_that_cannot_be_served_are_refused_with_the_reason(serve, flags, reason):
+    complaint = serve(f"a/b {flags}").output
+
+    assert complaint.startswith("error: --speculative-config") and reason in complaint
 
 
 def test_a_block_size_that_is_not_the_devices_is_refused_before_any_weights_are_read():

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from msgspec.structs import replace
 
 from pronk_engine import Logprobs
 from tests.server.client import CHAT, COMPLETIONS, HELLO, eventually
@@ -192,6 +193,34 @@ def test_the_metrics_have_vllms_names_and_labels(client, engine):
     assert client.metric("vllm:request_success_total", finished_reason="length") == 1
     assert client.metric("vllm:cache_config_info", block_size="16", num_gpu_blocks="100") == 1
     assert {(each.labels["model_name"], each.labels["engine"]) for each in client.samples()} == {("scripted", "0")}
+
+
+def test_drafts_are_counted_under_vllms_names(client, engine):
+    name = "vllm:spec_decode_num_{}_total".format
+    assert name("drafts") not in {each.name for each in client.samples()}
+    engine.capacity = replace(engine.capacity, drafts=2)
+    assert client.metric(name("accepted_tokens_per_pos"), position="1") == 0
+
+    engine.draft_counts = {"draft_checks": 5, "draft_tokens": 9, "accepted_tokens": 6, "accepted_by_position": (4, 2)}
+
+    assert [client.metric(name(each)) for each in ("drafts", "draft_tokens", "accepted_tokens")] == [5, 9, 6]
+    assert [client.metric(name("accepted_tokens_per_pos"), position=each) for each in "01"] == [4, 2]
+
+
+@pytest.mark.parametrize("stop", [None, "ere,"])
+def test_tokens_that_come_together_give_the_same_stream(client, engine, stop):
+    def stream():
+        chunks = client.complete(stream=True, logprobs=1, stop=stop, stream_options={"include_usage": True})
+        return [(chunk.choices, chunk.usage) for chunk in chunks]
+
+    singly = stream()
+    engine.tokens_a_step = 4
+
+    assert stream() == singly
+    tokens = singly[-1][1].completion_tokens
+    assert tokens == (3 if stop else 5)
+    assert client.metric("vllm:generation_tokens_total") == 2 * tokens
+    assert client.metric("vllm:inter_token_latency_seconds_count") == 2 * (tokens - 1)
 
 
 def test_a_token_that_cannot_be_sampled_has_a_logprob_that_json_can_hold(client, engine, monkeypatch):
