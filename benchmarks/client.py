@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -12,6 +13,8 @@ from dataclasses import dataclass, field
 from http.client import HTTPConnection
 from typing import Any
 from urllib.parse import urlsplit
+
+from prometheus_client.parser import text_string_to_metric_families
 
 
 @dataclass
@@ -70,6 +73,17 @@ def send_together(url: str, bodies: list[dict[str, Any]]) -> list[Stream]:
 
     with ThreadPoolExecutor(len(bodies)) as pool:
         return list(pool.map(send, bodies))
+
+
+def counters(url: str) -> Counter[str]:
+    """The server's metrics, each summed over its labels."""
+    totals: Counter[str] = Counter()
+    with closing(HTTPConnection(urlsplit(url).netloc, timeout=60)) as connection:
+        connection.request("GET", "/metrics")
+        for family in text_string_to_metric_families(connection.getresponse().read().decode()):
+            for sample in family.samples:
+                totals[sample.name] += sample.value
+    return totals
 
 
 def _is_healthy(connection: HTTPConnection) -> bool:

@@ -15,10 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import mean, median
 from typing import Any, NamedTuple
 
-from client import Stream, send_together, serving
+from client import Stream, counters, send_together, serving
 
 PARTS = {"prompts": [1024, 13_312], "cached": [13_312, 12_288], "long": [131_072, 13_312], "batches": [1, 16, 64]}
-TOKENS = 128  # timed in each stream
+TOKENS = 384  # timed in each stream
 STEADY_TOKENS = 500  # in each stream, while the GPU is watched
 LONG_REPEATS = 2
 RECORD = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer"}}}
@@ -63,14 +63,27 @@ class Benchmark:
             flush=True,
         )
 
-    def decode(self, batch: int, context: int) -> None:
-        print(f"batch {batch}, context {context}: {self._step_ms(batch, context):.2f} ms a token", flush=True)
+    def decode(self, batch: int, context: int, temperature: float) -> None:
+        """Time per token, and with drafts also per step. The colder that random weights draw, the fewer they accept."""
+        before = counters(self._url)
+        ms = self._token_ms(batch, context, temperature=temperature)
+        counts = counters(self._url) - before
+        line = f"batch {batch}, context {context}, temperature {temperature:g}: {ms:.2f} ms a token"
+        if drafted := counts["vllm:spec_decode_num_draft_tokens_total"]:
+            accepted = counts["vllm:spec_decode_num_accepted_tokens_total"]
+            decoded = counts["vllm:generation_tokens_total"] - batch
+            steps = decoded - accepted
+            line += (
+                f", {ms * decoded / steps:.2f} a step; {drafted / steps:.2f} drafts a step, "
+                f"{accepted / drafted:.0%} of them accepted"
+            )
+        print(line, flush=True)
 
     def constrained(self, batch: int, context: int) -> None:
         """Time per token with and without a JSON schema on one request of the batch, in turns."""
         schema = {"type": "json_schema", "json_schema": {"schema": ENDLESS}}
         held = {"response_format": schema, "ignore_eos": False}
-        pairs = [(self._step_ms(batch, context), self._step_ms(batch, context, held)) for _ in range(self._repeats)]
+        pairs = [(self._token_ms(batch, context), self._token_ms(batch, context, held)) for _ in range(self._repeats)]
         (free, beside), ratios = map(median, zip(*pairs, strict=True)), [beside / free for free, beside in pairs]
         print(
             f"batch {batch}, context {context}: {free:.2f} ms a token, and {beside:.2f} with one constrained; "
@@ -95,8 +108,9 @@ class Benchmark:
             flush=True,
         )
 
-    def _step_ms(self, batch: int, context: int, first: dict[str, Any] | None = None) -> float:
-        streams = self._complete([self._ids(context) for _ in range(batch)], TOKENS + 2 * batch + 8, first=first)
+    def _token_ms(self, batch: int, context: int, first: dict[str, Any] | None = None, **sampling: float) -> float:
+        prompts = [self._ids(context) for _ in range(batch)]
+        streams = self._complete(prompts, TOKENS + 2 * batch + 8, first=first, **sampling)
         # Time only the steps in which the whole batch decodes: after the last prefill, before the first finish.
         begin, end = max(s.arrivals[4] for s in streams), min(s.arrivals[-1] for s in streams)
         windows = [[at for at in stream.arrivals if begin <= at <= end] for stream in streams]
@@ -120,10 +134,15 @@ class Benchmark:
         return self._rng.choices(range(32_000), k=count)
 
     def _complete(
-        self, prompts: list[list[int]], max_tokens: int, cached: int = 0, first: dict[str, Any] | None = None
+        self,
+        prompts: list[list[int]],
+        max_tokens: int,
+        cached: int = 0,
+        first: dict[str, Any] | None = None,
+        **more: float,
     ) -> list[Stream]:
         """`first` has further fields for the first request."""
-        sampling = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 1.0, "top_p": 0.95}
+        sampling = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 1.0, "top_p": 0.95} | more
         bodies = [{"prompt": prompt, **sampling} for prompt in prompts]
         bodies[0] |= first or {}
         streams = send_together(f"{self._url}/v1/completions", bodies)
@@ -149,6 +168,7 @@ def main() -> None:
     parser.add_argument("--constrained", type=int, nargs="+", metavar="SIZE", help="the same, beside a JSON schema")
     parser.add_argument("--idle", type=int, nargs="+", metavar="SIZE", help="how much of decode the GPU idles for")
     parser.add_argument("--context", type=int, nargs="+", default=[2048], help="prompt lengths for those three")
+    parser.add_argument("--temperatures", type=float, nargs="+", default=[1.0], help="for --batches")
     parser.add_argument(
         "--repeats", type=int, default=7, help=f"of each TTFT or pair; at most {LONG_REPEATS} for --long"
     )
@@ -168,7 +188,8 @@ def main() -> None:
             benchmark.long(*parts["long"])
         for context in args.context:
             for batch in parts.get("batches", []):
-                benchmark.decode(batch, context)
+                for temperature in args.temperatures:
+                    benchmark.decode(batch, context, temperature)
             for batch in parts.get("constrained", []):
                 benchmark.constrained(batch, context)
             for batch in parts.get("idle", []):

@@ -27,8 +27,11 @@ def _padded(size: int) -> int:
 
 
 class Cache:
-    def __init__(self, page_size: int, dtype: torch.dtype, device: torch.device, fp8: bool = False) -> None:
+    def __init__(
+        self, page_size: int, dtype: torch.dtype, device: torch.device, fp8: bool = False, drafts: int = 0
+    ) -> None:
         self.fp8 = fp8  # whether attention should keep its rows in FP8
+        self.drafts = drafts  # the most tokens that a layer may have to take back
         self.page_size = page_size
         self.dtype = dtype
         self.device = device

@@ -71,7 +71,7 @@ class Step(Struct, frozen=True, array_like=True):
 
 
 # By index of chunk: a bit for each token that it may draw, lowest first. A mask follows for after each of its drafts,
-# up to the first that its grammar forbids.
+# up to the first that its grammar forbids or that ends the reply.
 Masks = dict[int, list[bytes]]
 
 

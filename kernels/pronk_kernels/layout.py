@@ -26,11 +26,14 @@ class Span(NamedTuple):
     snapshot_at: int = 0
     snapshot_slot: int = 0
     scored: bool = False  # the model's output is read for all its tokens, not just the last
+    drafts: int = 0  # all its tokens but the first, if they may yet be taken back
+    kept: int = 0  # of the drafts in the sequence's last span: those before `start`
 
     @property
     def tiles(self) -> range:
-        """The first position of each aligned tile that the span touches. A lone token takes none."""
-        return range(self.start // TILE * TILE, self.start + self.count, TILE) if self.count > 1 else range(0)
+        """The first position of each aligned tile that the span touches. A lone token and its drafts take none."""
+        lone = self.count - self.drafts <= 1
+        return range(0) if lone else range(self.start // TILE * TILE, self.start + self.count, TILE)
 
 
 class Shape(NamedTuple):
@@ -38,7 +41,7 @@ class Shape(NamedTuple):
 
     tokens: int
     seqs: int
-    tiles: int  # 0 when every sequence has one token
+    tiles: int  # 0 when every sequence has one token, but for drafts
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Shape":
@@ -47,7 +50,7 @@ class Shape(NamedTuple):
     @property
     def offsets(self) -> list[int]:
         """Where each of a layout's arrays starts in its packed buffer, and then the buffer's size."""
-        sizes = [self.tokens] * 4 + [self.seqs + 1] + [self.seqs] * 5 + [self.tiles] * 2
+        sizes = [self.tokens] * 4 + [self.seqs + 1] + [self.seqs] * 7 + [self.tiles] * 2
         # Triton compiles anew for a pointer that is not 16-byte aligned.
         return [0, *accumulate(size + -size % 4 for size in sizes)]
 
@@ -58,7 +61,7 @@ def pack(spans: Sequence[Span], page_table: NDArray[np.int32], page_size: int, s
     packed = np.zeros(size, np.int32)
     packed[offsets[-1] :] = -TILE
     positions, rows, token_slots, wanted, starts, *by_seq, tile_seqs, tile_positions = (packed[at:] for at in offsets)
-    slots, firsts, counts, snapshot_at, snapshot_slots, scored = np.array(spans, np.int32).reshape(-1, 6).T
+    slots, firsts, counts, snapshot_at, snapshot_slots, scored, *drafts = np.array(spans, np.int32).reshape(-1, 8).T
     ends = counts.cumsum()
     total = int(ends[-1]) if spans else 0
     token_slots[:total] = slots.repeat(counts)
@@ -74,7 +77,7 @@ def pack(spans: Sequence[Span], page_table: NDArray[np.int32], page_size: int, s
         if tiles := span.tiles:
             tile_seqs[tile : tile + len(tiles)], tile_positions[tile : tile + len(tiles)] = seq, tiles
             tile += len(tiles)
-    columns = firsts + counts, slots, snapshot_at, snapshot_slots, np.array(first_tiles, np.int32)
+    columns = firsts + counts, slots, snapshot_at, snapshot_slots, *drafts, np.array(first_tiles, np.int32)
     for array, values in zip(by_seq, columns, strict=True):
         array[: len(spans)] = values
     return packed
@@ -84,8 +87,8 @@ def pack(spans: Sequence[Span], page_table: NDArray[np.int32], page_size: int, s
 class Layout:
     """A batch as kernels see it. Every tensor is int32, on the device.
 
-    Sequences with one token go to an op's decode kernel. The others are cut into tiles of `TILE` positions, aligned
-    to the start of the sequence, for its prefill kernel.
+    Sequences with one token go to an op's decode kernel, with their drafts if the op takes any. The others are cut
+    into tiles of `TILE` positions, aligned to the start of the sequence, for its prefill kernel.
 
     Padding tokens have position 0, row 0 and slot 0. Their activations may be anything, NaN included, and so may
     cache rows that hold no token: mask such loads, since a zero weight does not cancel a NaN. Padding sequences
@@ -101,6 +104,8 @@ class Layout:
     slots: Tensor  # [seqs]
     snapshot_at: Tensor  # [seqs]: the length, a page boundary, at which slot state is also written to...
     snapshot_slots: Tensor  # [seqs]: ...this slot, unless it is 0
+    drafts: Tensor  # [seqs]: these two as in `Span`
+    kept: Tensor  # [seqs]
     first_tiles: Tensor  # [seqs]
     tile_seqs: Tensor  # [tiles]
     tile_positions: Tensor  # [tiles]
@@ -136,6 +141,8 @@ class Layout:
             slots=take(shape.seqs),
             snapshot_at=take(shape.seqs),
             snapshot_slots=take(shape.seqs),
+            drafts=take(shape.seqs),
+            kept=take(shape.seqs),
             first_tiles=take(shape.seqs),
             tile_seqs=take(shape.tiles),
             tile_positions=take(shape.tiles),
@@ -158,7 +165,7 @@ class Layout:
         """The real sequences, read back to the host. For references only: this waits for the device."""
         counts = self.starts.diff()
         columns = (self.slots, self.lengths - counts, counts, self.snapshot_at, self.snapshot_slots)
-        spans = map(Span, *(column.tolist() for column in columns))
+        spans = map(Span, *(column.tolist() for column in (*columns, counts * 0, self.drafts, self.kept)))
         return [span for span in spans if span.count]
 
     def sequences(self) -> Iterator[tuple[slice, Span]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
+LOWEST = tl.constexpr(-(2**31))  # below all that `ordered` gives for a number
 
 
 class Op(Generic[P, R]):
@@ -60,3 +61,9 @@ def follow() -> None:
 def prefetch(lines: tl.tensor) -> None:
     """Starts to bring the cache line at each pointer into L2."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, False, 1)
+
+
+@jit()
+def ordered(x: tl.tensor) -> tl.tensor:
+    """Turns float32s' bits into int32s in the same order, and back. A warp reduces integers in one instruction."""
+    return x ^ (x >> 31 & 0x7FFFFFFF)

@@ -82,9 +82,9 @@ class Forced:
     def route(self, logits, router, live):
         chosen = next(self.layers[0])
         self.agreement.append(shared(route(logits, router, live).experts, chosen))
-        logits, router = logits.unflatten(1, (router.terms, -1)).sum(1), router._replace(terms=1)
+        logits, router = logits.unflatten(2, (router.terms, -1)).sum((1, 2)), router._replace(terms=1)
         masked = torch.full_like(logits, -torch.inf).scatter(1, chosen, logits.gather(1, chosen))
-        return route(masked, router._replace(bias=None if router.bias is None else router.bias * 0), live)
+        return route(masked[:, None], router._replace(bias=None if router.bias is None else router.bias * 0), live)
 
     def select_pools(self, q, weights, cache, budget, layout, first):
         ours = select_pools(q, weights, cache, budget, layout, first)

@@ -73,7 +73,7 @@ def test_every_rank_draws_what_one_rank_draws(ranks, vocab):
 
     for got, state in on_ranks(ranks, COMMON + GATHERING, vocab)[0]:
         assert got == want
-        assert torch.equal(state.last_tokens, alone.last_tokens) and torch.equal(state.marks, alone.marks)
+        assert torch.equal(state.tokens, alone.tokens) and torch.equal(state.marks, alone.marks)
 
 
 def test_neighbours_that_gather_change_no_token():

@@ -35,7 +35,7 @@ def admit(sampler, slot, reply=(), **fields):
 def draw(sampler, slots, positions, logits=LOGITS):
     sampling = [sampler.admitted[slot] for slot in slots]
     slots, positions = (torch.tensor(values, dtype=torch.int32, device=DEVICE) for values in (slots, positions))
-    return sampler.sample(logits.repeat(len(slots), 1), slots, positions, sampling).tolist()
+    return sampler.sample(logits.repeat(len(slots), 1), slots, positions, slots * 0, sampling).tolist()
 
 
 def generate(sampler, slot, count, done=0):
@@ -108,7 +108,7 @@ def test_greedy_follows_the_adjusted_scores(fields):
     reply = generate(sampler, 1, 30)
 
     assert reply == [expected_scores(params, reply[:i]).argmax().item() for i in range(30)]
-    assert sampler.last_tokens.tolist() == [0, reply[-1]]
+    assert sampler.state.tokens[:, 0].tolist() == [0, reply[-1]]
 
 
 def test_a_preempted_request_continues_alike_in_another_slot():
@@ -168,4 +168,4 @@ def test_a_request_with_every_token_suppressed_fails_alone():
     admit(sampler, 2, temperature=0)
 
     assert draw(sampler, [1, 2], [len(PROMPT)] * 2) == [-1, BEST[0]]
-    assert sampler.last_tokens.tolist() == [0, 0, BEST[0]]
+    assert sampler.state.tokens[:, 0].tolist() == [0, 0, BEST[0]]

@@ -3,7 +3,7 @@ import warnings
 import pytest
 import torch
 
-from tests.kernels import interpreter, products
+from tests.kernels import interpreter, products, recurrence
 from tests.kernels.cases import DEVICE
 
 
@@ -13,6 +13,7 @@ def like_a_gpu(monkeypatch):
     if DEVICE == "cpu":
         interpreter.install(monkeypatch)
         products.install(monkeypatch)
+        recurrence.install(monkeypatch)
     # The interpreter's numpy warns of masked lanes that overflow, and of padding that is NaN on purpose.
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         yield

@@ -27,8 +27,10 @@ from pronk_engine.runner.sampler import Sampler
 from pronk_engine.weights.reader import Weights
 from pronk_kernels.activation import Swiglu
 from pronk_kernels.attention.gathered import sparse_attention
+from pronk_kernels.batch import open_batch
 from pronk_kernels.collectives.peers import Peers
 from pronk_kernels.collectives.reduce import Exchange
+from pronk_kernels.drafting import skip_accepted
 from pronk_kernels.gemm.fp8 import FP8, Matrix
 from pronk_kernels.layout import Layout
 from pronk_kernels.logprobs import logprobs
@@ -37,11 +39,11 @@ from pronk_kernels.moe.experts import experts
 from pronk_kernels.moe.mega import Mailbox, mega_experts
 from pronk_kernels.moe.routing import Routes
 from pronk_kernels.norm import add_rms_norm
-from pronk_kernels.pages import list_pages
 from tests import releases
 
 MODELS = {
     "glm-tp4": (releases.glm(num_hidden_layers=4), 4),
+    "glm-tp4-drafts": (releases.glm(num_hidden_layers=4), 4, False, False, 3),
     "glm-tp8": (releases.glm(num_hidden_layers=4), 8),
     "glm-tp4-fp8-cache": (releases.glm(num_hidden_layers=4), 4, True),
     "glm-ep4": (releases.glm(num_hidden_layers=4), 4, False, True),
@@ -87,22 +89,30 @@ def resources(kernel):
     return {"registers": registers, "stack": stack, "shared": kernel.metadata.shared}
 
 
-def run_model(raw, ranks, fp8_cache=False, expert_parallel=False):
+def run_model(raw, ranks, fp8_cache=False, expert_parallel=False, drafts=0):
     meta, release = torch.device("meta"), Release.parse(raw, {})
-    capacity = wanted_capacity(EngineConfig(""), release, Device(torch.device("cuda"), torch.bfloat16, 0))
-    cache = Cache(capacity.page_size, torch.bfloat16, meta, fp8_cache)
+    capacity = wanted_capacity(
+        EngineConfig("", num_speculative_tokens=drafts), release, Device(torch.device("cuda"), torch.bfloat16, 0)
+    )
+    cache = Cache(capacity.page_size, torch.bfloat16, meta, fp8_cache, drafts)
     weights = Weights(release.dummy(), Group(0, ranks), meta, torch.bfloat16, True, expert_parallel=expert_parallel)
     model = release.architecture(release.config, weights, cache)
     cache.allocate(2, 2)
-    sampler = Sampler(2, capacity.vocab_size, meta, weights.group)
+    sampler = Sampler(2, capacity.vocab_size, meta, weights.group, drafts)
     table = torch.empty(2, capacity.max_model_len // capacity.page_size, dtype=torch.int32, device=meta)
     for shape, known in graph_buckets(capacity) + eager_buckets(capacity):
         packed = table.new_empty(shape.offsets[-1])
         layout = Layout.view(packed, shape, table, capacity.page_size, capacity.max_model_len, known)
-        list_pages(table, layout)
-        logits = model.vocabulary.logits(model(layout.positions, layout)[: shape.seqs])
-        tokens = sampler.sample(logits, layout.slots, layout.lengths, [SamplingParams(top_k=1, top_p=0.5)])
+        open_batch(layout.positions, sampler.state.tokens, layout)
+        hidden = model(layout.positions, layout)[: shape.seqs]
+        logits = model.vocabulary.logits(hidden)
+        tokens = sampler.sample(
+            logits, layout.slots, layout.lengths, layout.drafts, [SamplingParams(top_k=1, top_p=0.5)]
+        )
         logprobs(model.vocabulary.gather(logits), tokens, 5)
+        if drafts and shape == (shape.seqs, shape.seqs, 0):
+            skip_accepted(hidden, tokens, tokens, sampler.state, layout, hidden)
+            model.draft(hidden, tokens, layout, 2, lambda *_, tokens=tokens: tokens)
 
 
 def fp8_experts(count, hidden, width):

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from pronk_kernels.activation import Swiglu, swiglu
+from pronk_kernels.gemm.by_head import by_head
 from pronk_kernels.gemm.dense import float32_linear, fp8_linear, mx_linear, plain_linear
 from pronk_kernels.gemm.fp8 import FP8, Matrix, dequantize, quantize
 from pronk_kernels.gemm.mx import LARGEST_EXPONENT, pack_exponents
@@ -114,3 +115,27 @@ def test_float32_linear_is_not_rounded_to_bf16(tokens, n):
         x, weight = randn(tokens, k), randn(n, k)
 
         assert error(float32_linear.kernel(x, weight), F.linear(x.double(), weight.double())) < 1e-4
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "n", "k"),
+    [
+        (1, 2, 72, 24),
+        (17, 3, 16, 32),
+        (257, 1, 16, 16),
+        real(4, 16, 512, 256),
+        real(65, 16, 256, 512),
+        real(64, 2, 2048, 128),
+    ],
+)
+def test_by_head(tokens, heads, n, k, transposed):
+    x = randn(tokens, heads + 1, k)[:, 1:]
+    weight = randn(heads, 2 * k, n)[:, k:].mT if transposed else randn(heads, 2 * n, k)[:, :n]
+    out = randn(heads, tokens + 1, n).transpose(0, 1)
+    beyond = out[tokens:].clone()
+
+    by_head.kernel(x, weight, out[:tokens])
+
+    assert error(out[:tokens], (x.double()[:, :, None] * weight.double()).sum(3)) < 3e-3
+    assert torch.equal(out[tokens:], beyond)

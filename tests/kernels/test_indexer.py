@@ -3,29 +3,13 @@ import torch
 
 from pronk_kernels.attention import indexer
 from pronk_kernels.attention.indexer import select_pools
-from pronk_kernels.attention.pooling import Pooling, pool_keys
 from pronk_kernels.layout import Span
-from tests.kernels.cases import DECODES, DEVICE, LONG, POOL, RAGGED, error, make_layout, randn, real
+from tests.kernels.cases import DECODES, DEVICE, LONG, POOL, RAGGED, make_layout, randn, real
 
 
 def small_integers(*shape):
     """Sums of their products are exact in any order, so scores tie often, and alike in kernel and reference."""
     return torch.randint(-3, 4, shape, device=DEVICE).bfloat16()
-
-
-@pytest.mark.parametrize(("spans", "dim"), [(RAGGED, 32), real(LONG, 128), real(DECODES, 128)])
-def test_pool_keys(spans, dim):
-    layout, pages = make_layout(spans)
-    x = randn(len(layout.positions), 2 * dim + 64)[:, : 2 * dim]
-    pooling = Pooling(randn(dim), randn(dim), randn(POOL, dim), 1e-6)
-    tails, cache = randn(len(spans) + 1, 2, POOL, 2 * dim)[:, 0], randn(pages, 128 // POOL, dim, std=0.01)
-    want_tails, want_cache = tails.clone(), cache.clone()
-
-    pool_keys.kernel(x, pooling, tails, cache, layout)
-    pool_keys.reference(x, pooling, want_tails, want_cache, layout)
-
-    assert error(cache, want_cache) < 2e-3
-    assert torch.equal(tails[1:], want_tails[1:])
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,9 @@ import pytest
 import torch
 
 from pronk_kernels.activation import Swiglu
-from pronk_kernels.gemm.dense import float32_linear
 from pronk_kernels.gemm.fp8 import quantize
 from pronk_kernels.moe.experts import experts
-from pronk_kernels.moe.routing import Router, Routes, route
+from pronk_kernels.moe.routing import Router, Routes, route, router_logits
 from tests.kernels.cases import DEVICE, error, randn, random_weight, real
 
 CLAMPED, SHIFTED = Swiglu(1.0), Swiglu(1.0, 1.702, 1.0)
@@ -19,7 +18,7 @@ def live(tokens, padding=0):
 @pytest.mark.parametrize(("tokens", "n", "top_k"), [(6, 11, 3), (3, 288, 8), real(4001, 288, 8), real(500, 32, 8)])
 def test_route(tokens, n, top_k, glm):
     # Evenly spaced, so that no two choices are within rounding of each other.
-    logits = (torch.rand(tokens, n, device=DEVICE).argsort() / n - 0.5) * 4
+    logits = (torch.rand(tokens, 1, n, device=DEVICE).argsort() / n - 0.5) * 4
     bias = torch.randint(2, (n,), device=DEVICE) * 0.1234
     router = Router(top_k, bias, 2.5, shared=True) if glm else Router(top_k)
 
@@ -29,19 +28,30 @@ def test_route(tokens, n, top_k, glm):
     assert error(got.weights, want.weights) < 1e-5
 
 
-def test_a_logit_may_be_the_sum_of_two_terms():
-    logits = (torch.rand(5, 128, device=DEVICE).argsort() / 128 - 0.5) * 4
-    other, router = randn(5, 128, dtype=torch.float32), Router(4, torch.zeros(128, device=DEVICE), 2.0, True)
+def test_a_logit_may_be_a_sum_of_terms_and_parts():
+    logits = (torch.rand(5, 1, 128, device=DEVICE).argsort() / 128 - 0.5) * 4
+    other, router = randn(5, 1, 128, dtype=torch.float32), Router(4, torch.zeros(128, device=DEVICE), 2.0, True)
     want = route.reference(logits, router, live(5))
 
     for run in route.kernel, route.reference:
-        got = run(torch.cat([logits - other, other], 1), router._replace(terms=2), live(5))
+        terms = torch.cat([logits - other, other], 2)
+        got = run(torch.cat([terms / 4, terms / 4, terms / 2], 1), router._replace(terms=2), live(5))
         assert torch.equal(got.experts, want.experts)
         assert error(got.weights, want.weights) < 1e-5
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "outputs"), [(1, 4096, 288), (65, 6144, 256), (257, 4096, 288), (3, 576, 8)]
+)
+def test_router_logits(tokens, hidden, outputs):
+    x, gate = randn(tokens, hidden), randn(outputs, hidden)
+
+    assert error(router_logits(x, gate).sum(1), x.double() @ gate.double().T) < 1e-4
+
+
 def test_nan_logits_still_give_distinct_experts():
-    logits = torch.full((1, 11), torch.nan, device=DEVICE)
+    logits = torch.full((1, 1, 11), torch.nan, device=DEVICE)
 
     chosen = route.kernel(logits, Router(4), live(1)).experts[0].tolist()
 
@@ -88,7 +98,7 @@ def test_experts(tokens, n, top_k, hidden, width, formats, skewed):
     x = randn(tokens, hidden + 64)[:, :hidden]
     x[-1] = torch.nan  # padding
     bias = (torch.arange(n, device=DEVICE) < top_k) * 9.0 * skewed  # all tokens to the same experts, and none to others
-    routes = route.reference(randn(tokens, n, dtype=torch.float32), Router(top_k, bias, 2.5, True), live(tokens, 1))
+    routes = route.reference(randn(tokens, 1, n, dtype=torch.float32), Router(top_k, bias, 2.5, True), live(tokens, 1))
 
     check(x, routes, *layer(n + 1, hidden, width, formats), SHIFTED if formats == "mm" else CLAMPED)
 
@@ -118,7 +128,7 @@ def test_rows_that_are_quantised_already(tokens, n, hidden, monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr("pronk_kernels.moe.experts.multiprocessors", lambda device: 1)
     x, weights = randn(tokens, hidden), layer(n, hidden, 128, "88")
-    routes = route.reference(randn(tokens, n, dtype=torch.float32), Router(2), live(tokens))
+    routes = route.reference(randn(tokens, 1, n, dtype=torch.float32), Router(2), live(tokens))
     codes, scales = quantize.kernel(x)
 
     for run in experts.kernel, experts.reference:
@@ -164,7 +174,7 @@ def test_a_graph_of_overlapping_launches_equals_separate_calls(tokens):
     def layers(pause):
         y = x
         for _ in range(6):
-            routes = route(pause(float32_linear(y, gate)), router, every)
+            routes = route(pause(router_logits(y, gate)), router, every)
             y = pause(experts(y, pause(routes), gate_up, down, CLAMPED))
         return y
 

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 
 from pronk_kernels.logprobs import logprobs
+from pronk_kernels.sampling.accept import UNREACHED, accept
 from pronk_kernels.sampling.clocks import clocks_reference, streams_reference
 from pronk_kernels.sampling.heats import merge
 from pronk_kernels.sampling.pick import pick
 from pronk_kernels.sampling.race import race
-from pronk_kernels.sampling.state import STOPS, SamplingState
+from pronk_kernels.sampling.state import IN_REPLY, STOPS, SamplingState
 from pronk_kernels.sampling.top_k import top_k_floors
 from pronk_kernels.sampling.top_p import Nucleus, weigh
 from tests.kernels.cases import DEVICE, randn, real
@@ -58,20 +59,27 @@ def make_state(settings, vocab):
         torch.tensor([row[6:] for row in rows], device=DEVICE),
         randn(len(rows), vocab, dtype=torch.float32),
         torch.randint(-6, 12, (len(rows), vocab), dtype=torch.int32, device=DEVICE).clamp(min=0),
-        integers([1] * len(rows)),
+        integers([[1, 2, 2]] * len(rows)),
+        integers([0] * len(rows)),
     )
 
 
-def sample(form, logits, state, slots, positions, ranks=1):
+def sample(form, logits, state, slots, positions, ranks=1, depths=None, draft=0):
     """Takes each rank's part in turn. Padding is NaN, which would show."""
+    depths = slots * 0 if depths is None else depths
     width, step = -(-logits.shape[1] // ranks), (state, slots, positions)
     slices = F.pad(logits, (0, width * ranks - logits.shape[1]), value=torch.nan).split(width, 1)
-    scores, heats = zip(*(form(race)(part, *step, rank * width) for rank, part in enumerate(slices)), strict=True)
+    scores, heats = zip(
+        *(form(race)(part, *step, depths, rank * width) for rank, part in enumerate(slices)), strict=True
+    )
     heats = torch.cat([form(merge)(part, *step) for part in heats], 1) if ranks > 1 else heats[0]
     floors, final = form(top_k_floors)(torch.cat(scores, 1), state, slots), form(merge)(heats, *step)
     masses = [form(weigh)(part, final, state, slots, floors) for part in scores]
     masses = torch.stack([part.sum(1) for part in masses], 1) if ranks > 1 else masses[0]
-    return form(pick)(heats, *step, floors, Nucleus(final, masses))
+    tokens = form(pick)(heats, *step, floors, Nucleus(final, masses), draft)
+    if not draft:
+        form(accept)(tokens, state, slots, depths)
+    return tokens
 
 
 @pytest.mark.parametrize(
@@ -97,7 +105,7 @@ def test_kernels_draw_what_the_references_draw_on_one_rank(vocab, ranks, setting
     got = sample(KERNEL, logits, state, slots, positions, ranks)
 
     assert got.tolist() == sample(REFERENCE, logits, twin, slots, positions).tolist()
-    assert torch.equal(state.last_tokens[slots], got)
+    assert torch.equal(state.tokens[slots, 0], got)
     assert all(map(torch.equal, state, twin))
 
 
@@ -133,7 +141,7 @@ def test_race_leaves_the_logits_and_reads_no_more_than_its_columns(form):
     logits[:, 20:] = torch.nan
     before, state = logits.clone(), make_state([{"adjusted": 1, "top_p": 0.9}] * 2, 100)
 
-    scores, heats = form(race)(logits[:, :20], state, integers([0, 1]), integers([0, 0]), 40)
+    scores, heats = form(race)(logits[:, :20], state, integers([0, 1]), integers([0, 0]), integers([0, 0]), 40)
 
     assert torch.equal(heats[:, 0, 0, 0], scores.amax(1))
     assert torch.equal(heats[:, 0, 1, 0], 40.0 + scores.argmax(1))
@@ -159,7 +167,41 @@ def test_rows_without_a_distribution_give_minus_one(form, setting):
     logits[0, 2090], logits[1, 2090], logits[2:], logits[3, 77] = torch.nan, torch.inf, -torch.inf, -1e30
 
     assert sample(form, logits, state, integers(range(4)), integers([3] * 4)).tolist() == [-1, -1, -1, 77]
-    assert state.last_tokens.tolist() == [0, 0, 0, 77]
+    assert state.tokens[:, 0].tolist() == [0, 0, 0, 77]
+
+
+@BOTH
+def test_a_slot_keeps_its_drafts_up_to_the_first_that_is_not_drawn(form):
+    state = make_state([{"temperature": 0}] * 5, 9)  # each drafts 2, then 2
+    best = integers([2, 2, 5, 2, 3, 2, 4, 2, 2, 2, 2, 2])
+    slots, depths = integers([3, 3, 3, 0, 0, 0, 1, 1, 1, 2, 4, 4]), integers([0, 1, 2] * 3 + [0, 0, 1])
+
+    got = sample(form, F.one_hot(best.long(), 9).float(), state, slots, depths, depths=depths)
+
+    no = UNREACHED.value
+    assert got.tolist() == [2, 2, 5, 2, 3, no, 4, no, no, 2, 2, 2]
+    assert (state.tokens[:, 0].tolist(), state.accepted.tolist()) == ([3, 4, 2, 5, 2], [1, 0, 0, 2, 1])
+
+
+@BOTH
+def test_drafts_count_towards_the_penalties_after_them(form):
+    state = make_state([{"temperature": 0, "adjusted": 1, "frequency": 1.0}], 9)
+    state.bias[:], state.marks[:] = 0, 0
+    logits = torch.zeros(3, 9, device=DEVICE)
+    logits[:, 2], logits[:, 7] = 2.5, 1.0
+    depths = integers([0, 1, 2])
+
+    assert sample(form, logits, state, depths * 0, depths, ranks=2, depths=depths).tolist() == [2, 2, 7]
+    assert (state.marks[0] // IN_REPLY.value).tolist() == [0, 0, 2, 0, 0, 0, 0, 1, 0]
+
+
+@BOTH
+def test_a_draft_is_always_a_real_token(form):
+    state, logits = make_state([{"temperature": 0}] * 2, 9), torch.eye(9, device=DEVICE)[5:7]
+    logits[1] = torch.nan
+
+    assert sample(form, logits, state, integers([0, 1]), integers([0, 0]), draft=2).tolist() == [5, 0]
+    assert state.tokens.tolist() == [[1, 2, 5], [1, 2, 0]]
 
 
 @BOTH

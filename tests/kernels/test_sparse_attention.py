@@ -27,23 +27,10 @@ def fill(spans, fp8, budget=512, pool=POOL, dim=512, first_page=1):
     layout, pages = make_layout(spans, first_page=first_page)
     whole, _ = make_layout([Span(span.slot, 0, span.start + span.count) for span in spans], first_page=first_page)
     cache = empty_cache(pages, fp8, dim)
-    store_latents.reference(randn(len(whole.rows), dim) * randn(len(whole.rows), 1).clamp(0.5, 1.5), cache, whole)
+    store_latents(randn(len(whole.rows), dim) * randn(len(whole.rows), 1).clamp(0.5, 1.5), cache, whole)
     tokens = len(layout.positions)
     pools = select_pools(randn(tokens, 16, 16), randn(tokens, 16), randn(pages, 128 // pool, 16), budget, layout)
     return layout, cache, pools
-
-
-@pytest.mark.parametrize("fp8", [False, True])
-def test_store_latents(fp8):
-    layout, pages = make_layout(RAGGED, padding=0)
-    x, got, want = randn(len(layout.rows), 192)[:, :128], empty_cache(pages, fp8, 128), empty_cache(pages, fp8, 128)
-
-    store_latents.kernel(x, got, layout)
-    store_latents.reference(x, want, layout)
-
-    assert error(latents_at(got, layout.rows), latents_at(want, layout.rows)) < 5e-3
-    assert error(latents_at(got, layout.rows), x) <= 0.03 * fp8
-    assert got.values.float().isnan().all(2).sum() == pages * 128 - len(x)
 
 
 @pytest.mark.gpu
@@ -162,7 +149,6 @@ def test_sparse_mla(spans, heads, fp8, budget, pool, limits, monkeypatch):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_cache_may_hold_more_than_two_billion_values(fp8):
     layout, cache, pools = fill([Span(1, 0, 1100), Span(2, 3000, 1)], fp8, first_page=2**31 // (128 * 512) + 1)
-    store_latents.kernel(x := randn(len(pools), 512), cache, layout)
     inputs = randn(len(pools), 16, 256), randn(16, 512, 512, std=512**-0.5), cache, pools, POOL, layout, 1 / 16
     q, (key_up, value_up) = inputs[0][:1101], inputs[1].float().chunk(2, 1)
 
@@ -170,7 +156,6 @@ def test_a_cache_may_hold_more_than_two_billion_values(fp8):
 
     absorbed = torch.einsum("thk,hkd->thd", q.float(), key_up)
     want = attend_pools.reference(absorbed, cache, pools, layout.positions[:1101], POOL, 1 / 16)
-    assert error(latents_at(cache, layout.rows[:1101]), x[:1101]) <= 0.03 * fp8
     assert max(map(error, got[:1101], torch.einsum("thd,hvd->thv", want, value_up))) < 1e-2
 
 

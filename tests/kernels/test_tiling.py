@@ -1,9 +1,9 @@
 import pytest
 
-from pronk_engine.runner.buckets import DECODE_SEQS, LONG_TOKENS, SHORT_TOKENS
+from pronk_engine.runner.buckets import DECODE_TOKENS, LONG_TOKENS, SHORT_TOKENS
 from pronk_kernels.gemm.tiling import H20_SMS, WIDE, tile_dense, tile_experts
 
-WARM_UP = (*DECODE_SEQS, *SHORT_TOKENS, *LONG_TOKENS, 16384)
+WARM_UP = (*DECODE_TOKENS, *SHORT_TOKENS, *LONG_TOKENS, 16384)
 
 
 def glm(tokens, width=512, sms=132):

@@ -12,13 +12,13 @@ from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Piece
 from pronk_kernels.activation import Swiglu, swiglu
-from pronk_kernels.gemm.dense import float32_linear, linear
+from pronk_kernels.gemm.dense import linear
 from pronk_kernels.gemm.fp8 import Matrix
 from pronk_kernels.layout import Layout
 from pronk_kernels.mhc import Normed
 from pronk_kernels.moe.experts import experts
 from pronk_kernels.moe.mega import can_fuse, mega_experts
-from pronk_kernels.moe.routing import Router, Routes, route
+from pronk_kernels.moe.routing import Router, Routes, route, router_logits
 
 PLAIN = Swiglu()
 USUAL = ("gate_proj", "up_proj", "down_proj")  # the names that most releases use
@@ -83,7 +83,7 @@ class Moe:
         self.takes_fp8, self.fusable = self.gate_up.block_fp8, can_fuse(self.gate_up, self.down)
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
-        routes = route(float32_linear(x.plain, self.gate), self.router, share.live)
+        routes = route(router_logits(x.plain, self.gate), self.router, share.live)
         if share.mailbox:
             return mega_experts(
                 x.plain, routes, self.gate_up, self.down, self.form, share.mailbox, share.rows, self.router.shared

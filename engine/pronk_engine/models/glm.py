@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pronk_engine.cache import Cache
 from pronk_engine.errors import StartupError
+from pronk_engine.layers.draft import Draft, check_draft_layer
 from pronk_engine.layers.mlp import Mlp, MlpPieces, Moe
 from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.models.model import Sublayer, require
@@ -18,10 +19,11 @@ from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import Piece
 from pronk_kernels.activation import Swiglu
 from pronk_kernels.attention.indexer import drops_pools, select_pools
-from pronk_kernels.attention.latents import store_latents
-from pronk_kernels.attention.pooling import Pooling, pool_keys
+from pronk_kernels.attention.pooling import Pooling
+from pronk_kernels.attention.prepare import MlaCache, MlaNorms, prepare_mla
 from pronk_kernels.attention.sparse_mla import absorbed_mla, masking_wins, sparse_mla
 from pronk_kernels.collectives.reduce import Exchange
+from pronk_kernels.gemm.by_head import by_head
 from pronk_kernels.gemm.dense import linear
 from pronk_kernels.gemm.fp8 import FP8, Matrix
 from pronk_kernels.kda.attention import kda
@@ -43,7 +45,7 @@ class Kda:
         all_heads, group = config.linear_num_heads, weights.group
         heads, full = len(group.share(all_heads, "linear attention heads")), all_heads * dim
 
-        def by_head(name: str, *shape: int) -> Piece:
+        def own(name: str, *shape: int) -> Piece:
             return weights.piece(name, shape, group.share(shape[0], name))
 
         self.projection = weights.tensor(
@@ -53,25 +55,28 @@ class Kda:
             align=ROW_ALIGN,
         )
         self.widths = [3 * heads * dim, 2 * dim, heads]
-        self.gates = weights.tensor(*(weights.rows(f"{name}_b_proj", full, dim) for name in "fg")).view(2, -1, dim).mT
-        conv = weights.tensor(*(by_head(f"{name}_conv1d.weight", full, 1, taps) for name in "qkv"))
+        self.gates = weights.tensor(*(weights.rows(f"{name}_b_proj", full, dim) for name in "fg")).view(2, -1, dim)
+        conv = weights.tensor(*(own(f"{name}_conv1d.weight", full, 1, taps) for name in "qkv"))
         self.weights = KdaWeights(
             conv=conv[:, 0].T.contiguous(),
-            log_rate=weights.tensor(by_head("A_log", all_heads), dtype=torch.float32),
-            forget_bias=weights.tensor(by_head("dt_bias", full), dtype=torch.float32),
+            log_rate=weights.tensor(own("A_log", all_heads), dtype=torch.float32),
+            forget_bias=weights.tensor(own("dt_bias", full), dtype=torch.float32),
             norm=weights.vector("o_norm.weight", dim),
             lower_bound=float(config.linear_lower_bound),
             eps=config.rms_norm_eps,
         )
         self.out = weights.matrix(weights.columns("o_proj", hidden, full))
         self.states = cache.slot(heads, dim, dim, dtype=torch.float32)
-        self.tails = cache.slot(taps - 1, 3 * heads * dim)
+        self.tails = cache.slot(taps - 1 + cache.drafts, 3 * heads * dim)
+        self.writes = cache.slot(cache.drafts, heads, 3, dim, dtype=torch.float32) if cache.drafts else None
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
         projected = linear(share.gather(x.plain), Matrix(self.projection))
         qkv, low_rank, beta = projected[:, : sum(self.widths)].split(self.widths, 1)
-        forget, gate = torch.bmm(low_rank.unflatten(1, (2, -1)).transpose(0, 1), self.gates)
-        y = kda(self.states.data, self.tails.data, KdaInputs(qkv, forget, beta, gate), self.weights, layout)
+        gates = qkv.new_empty(2, len(qkv), self.gates.shape[1])
+        by_head(low_rank.unflatten(1, (2, -1)), self.gates, gates.transpose(0, 1))
+        inputs, writes = KdaInputs(qkv, gates[0], beta, gates[1]), self.writes.data if self.writes else None
+        y = kda(self.states.data, self.tails.data, inputs, self.weights, layout, writes)
         return share.reduce(linear(y, self.out))
 
 
@@ -93,16 +98,15 @@ class Indexer:
         norm = weights.vector("k_norm.weight", dim), weights.vector("k_norm.bias", dim)
         self.pooling = Pooling(*norm, place_bias, eps=1e-6)
         self.keys = cache.paged(dim, every=self.pool)
-        self.tails = cache.slot(self.pool, 2 * dim)
+        self.tails = cache.slot(1 << (self.pool + cache.drafts - 1).bit_length(), 2 * dim)
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's key and gate, and its heads' weights."""
         projected = linear(x, Matrix(self.projection))
         return projected[:, : 2 * self.dim], projected.narrow(1, 2 * self.dim, self.heads)
 
-    def __call__(self, q_latent: Tensor, head_weights: Tensor, keys: Tensor, layout: Layout, first: int) -> Tensor:
-        """Caches the batch's `keys`, and chooses for its tokens from `first` on."""
-        pool_keys(keys, self.pooling, self.tails.data, self.keys.data, layout)
+    def __call__(self, q_latent: Tensor, head_weights: Tensor, layout: Layout, first: int) -> Tensor:
+        """Chooses for the batch's tokens from `first` on."""
         if drops_pools(layout, self.pool, self.budget):
             q = linear(q_latent, self.query).unflatten(1, (self.heads, self.dim))
         else:
@@ -122,43 +126,59 @@ class MlaHeads:
         self.up = up.unflatten(0, (self.count, -1))
         self.out = weights.matrix(weights.columns("o_proj", config.hidden_size, all_heads * v_dim))
 
-    def queries(self, q_latent: Tensor) -> Tensor:
-        return linear(q_latent, self.query).view(len(q_latent), self.count, -1)
+    def queries(self, q_latent: Matrix) -> Tensor:
+        return linear(q_latent, self.query).view(len(q_latent.values), self.count, -1)
 
 
 class SparseMla:
     """Ranks split the heads, or the tokens if that is faster: all heads then share each gathered row."""
 
-    def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
+    def __init__(self, config: Any, weights: Weights, cache: Cache, may_split: bool = True) -> None:
         hidden, q_rank, rank = config.hidden_size, config.q_lora_rank, config.kv_lora_rank
         self.down = weights.matrix(
             weights.whole("q_a_proj", q_rank, hidden), weights.whole("kv_a_proj_with_mqa", rank, hidden)
         )
         self.ranks, self.takes_fp8 = [q_rank, rank], self.down.block_fp8
-        self.q_norm = weights.vector("q_a_layernorm.weight", q_rank)
-        self.kv_norm = weights.vector("kv_a_layernorm.weight", rank)
-        self.own = MlaHeads(config, weights)
-        self.all = MlaHeads(config, replace(weights, group=Group())) if weights.group.size > 1 else self.own
+        self.own = self.all = MlaHeads(config, weights)
+        if may_split and weights.group.size > 1:
+            self.all = MlaHeads(config, replace(weights, group=Group()))
+        gains = weights.vector("q_a_layernorm.weight", q_rank), weights.vector("kv_a_layernorm.weight", rank)
+        self.norms = MlaNorms(*gains, config.rms_norm_eps, self.own.query.block_fp8 and self.all.query.block_fp8)
         self.indexer = Indexer(config, weights["indexer"], cache)
         self.latents = cache.paged(rank, dtype=FP8 if cache.fp8 else None)
         self.scales = cache.paged(dtype=torch.float32) if cache.fp8 else None
-        self.scale, self.eps = config.qk_nope_head_dim**-0.5, config.rms_norm_eps
+        self.scale = config.qk_nope_head_dim**-0.5
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
+        return self.attend(*self.select(x, layout, share), layout, share)
+
+    def remember(self, x: Normed, layout: Layout, share: Share) -> tuple[Normed, Tensor]:
+        """Caches the batch's rows. Returns the share's query latents, and its weights for the indexer's heads."""
         q_latent, latent = linear(x.narrowest, self.down).split(self.ranks, 1)
-        q_latent, latent = rms_norm(q_latent, self.q_norm, self.eps), rms_norm(latent, self.kv_norm, self.eps)
         keys, head_weights = self.indexer.project(x.plain)
         latent, keys = share.gather_all(latent, keys)
-        cache, pool = Matrix(self.latents.data, self.scales.data if self.scales else None), self.indexer.pool
-        store_latents(latent, cache, layout)
-        pools = self.indexer(q_latent, head_weights, keys, layout, share.tokens.start)
+        cache = MlaCache(self._cached(), self.indexer.keys.data, self.indexer.tails.data)
+        return prepare_mla(q_latent, latent, keys, self.norms, self.indexer.pooling, cache, layout), head_weights
+
+    def select(self, x: Normed, layout: Layout, share: Share) -> tuple[Normed, Tensor]:
+        q_latent, head_weights = self.remember(x, layout, share)
+        return q_latent, self.indexer(q_latent.plain, head_weights, layout, share.tokens.start)
+
+    def query(self, x: Normed) -> Normed:
+        return Normed(rms_norm(linear(x.narrowest, self.down)[:, : self.ranks[0]], self.norms.query, self.norms.eps))
+
+    def attend(self, q_latent: Normed, pools: Tensor, layout: Layout, share: Share) -> Tensor:
+        cache, pool = self._cached(), self.indexer.pool
         if share.split and not masking_wins(layout, self.own.count, self.scales is not None):
-            q, positions = self.all.queries(q_latent), layout.positions[share.tokens]
+            q, positions = self.all.queries(q_latent.narrowest), layout.positions[share.tokens]
             attended = absorbed_mla(q, self.all.up, cache, pools, positions, pool, self.scale)
             return linear(attended.flatten(1), self.all.out)
-        q_latent, pools = share.gather_all(q_latent, pools)
-        attended = sparse_mla(self.own.queries(q_latent), self.own.up, cache, pools, pool, layout, self.scale)
+        gathered, (pools,) = share.gather_matrix(q_latent.narrowest, pools)
+        attended = sparse_mla(self.own.queries(gathered), self.own.up, cache, pools, pool, layout, self.scale)
         return share.reduce(linear(attended.flatten(1), self.own.out))
+
+    def _cached(self) -> Matrix:
+        return Matrix(self.latents.data, self.scales.data if self.scales else None)
 
 
 def _moe(config: Any, weights: Weights) -> Moe:
@@ -210,7 +230,7 @@ def _check(config: Any) -> None:
 
 
 class Glm:
-    FP8: ClassVar[str] = r"(gate|up|down|q_a|q_b)_proj\.|kv_a_proj|layers\.(3|7|11|15|19|23|27|31|35|39|43)\..*o_proj"
+    FP8: ClassVar[str] = r"(gate|up|down|q_a|q_b)_proj\.|kv_a_proj|\.(3|7|11|15|19|23|27|31|35|39|43|45)\..*o_proj"
     ASSUMED: ClassVar[dict[str, object]] = {}
 
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
@@ -239,6 +259,11 @@ class Glm:
         quarter = torch.full_like(last.base, -math.log(1 / (1 / STREAMS - last.eps) - 1))
         norm = body.vector("norm.weight", hidden)
         self.boundaries.append(last._replace(base=quarter, scale=torch.zeros_like(last.scale), norm=norm, fp8=False))
+        self.draft: Draft | None = None
+        if cache.drafts:
+            check_draft_layer(layer := body[f"layers.{config.num_hidden_layers}"])
+            mla = SparseMla(config, layer["self_attn"], cache, may_split=False)
+            self.draft = Draft(layer, self.vocabulary, mla, _moe(config, layer["mlp"]), config.rms_norm_eps)
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
         share = Share(self.vocabulary.group, layout, may_split=True)
@@ -246,10 +271,14 @@ class Glm:
         streams, mix = _empty_streams(y)  # so each starts as the embedding
         x = hyper_connect(streams, y, mix, self.boundaries[0])
         for sublayer, boundary in zip(self.sublayers, self.boundaries[1:], strict=True):
-            if sublayer is self.sublayers[-1]:  # no token sees another from here on, so most need no experts
+            # No token sees another from here on, so most need no experts.
+            if sublayer is self.sublayers[-1] and not self.draft:
                 share.live = layout.wanted[share.tokens]
             x = hyper_connect(streams, sublayer(x, layout, share), mix, boundary, share.exchange)
-        return share.gather(x.plain)
+        hidden = share.gather(x.plain)
+        if self.draft and len(tokens) > 1:
+            self.draft.remember(hidden, tokens.roll(-1), layout, share)
+        return hidden
 
     def try_boundary(self, y: Tensor, exchange: Exchange | None) -> Tensor:
         streams, mix = _empty_streams(y)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from pronk_engine.cache import Cache
 from pronk_engine.layers.attention import Attention, head_dim, rope_table
+from pronk_engine.layers.draft import Draft
 from pronk_engine.layers.mlp import Mlp
 from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.models.model import Sublayer, require
@@ -20,6 +21,7 @@ from pronk_kernels.norm import add_rms_norm, rms_norm
 class Llama:
     FP8: ClassVar[str] = r"_proj\."
     ASSUMED: ClassVar[dict[str, object]] = {}
+    draft: Draft | None = None
     embedding_scale = 1.0
     residual_scale = 1.0
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from pronk_engine.cache import Cache
 from pronk_engine.errors import StartupError
 from pronk_engine.layers.attention import Heads, rope_table
+from pronk_engine.layers.draft import Draft
 from pronk_engine.layers.mlp import Mlp, MlpPieces, Moe
 from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.models.model import Sublayer, require
@@ -150,6 +151,7 @@ class MiniMax:
         "text_config.sparse_attention_config.sparse_init_block": 0,
         "text_config.sparse_attention_config.sparse_score_type": "max",
     }
+    draft: Draft | None = None
 
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
         _check(config, weights, cache)

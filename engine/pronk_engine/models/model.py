@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pronk_engine.cache import Cache
 from pronk_engine.errors import StartupError
+from pronk_engine.layers.draft import Draft
 from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
@@ -23,12 +24,16 @@ class Model(Protocol):
     skipped: str  # matches the stored tensors that are left unread on purpose
     vocabulary: Vocabulary
     sublayers: list[Sublayer]
+    draft: Draft | None  # if it has one, and the cache has room for drafts
 
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
         """Reads this rank's weights, and declares what it caches. `config` is transformers' text config."""
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
-        """[tokens] ids to the [tokens, hidden] states that the head takes. Only the `wanted` need be right."""
+        """[tokens] ids to the [tokens, hidden] states that the head takes. Only the `wanted` need be right.
+
+        With a draft layer all must be, and it caches each position but each sequence's last.
+        """
 
     def try_boundary(self, y: Tensor, exchange: Exchange | None) -> Tensor:
         """Runs what follows a sublayer on an empty residual, and returns that as [tokens, any width]."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pronk_engine.step import Capacity
 from pronk_kernels.layout import TILE, Shape, Span
 
-DECODE_SEQS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+DECODE_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 SHORT_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 768)
 # Launching GLM's kernels one by one can take a host 150 ms, which is what the GPU takes for the last of these.
 LONG_TOKENS = (1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 9216, 10_240)
@@ -33,7 +33,8 @@ def graph_buckets(capacity: Capacity) -> list[Bucket]:
         prompts = min(seqs, max(FEW_SEQS, tokens // 32))
         return Bucket(Shape(tokens, seqs, min(tokens // TILE + 2 * prompts, tokens)))
 
-    buckets = [Bucket(Shape(min(seqs, largest.seqs), min(seqs, largest.seqs), 0)) for seqs in DECODE_SEQS]
+    decodes = min(largest.tokens, largest.seqs * (1 + capacity.drafts))
+    buckets = [Bucket(Shape(min(tokens, decodes), min(tokens, largest.seqs), 0)) for tokens in DECODE_TOKENS]
     buckets += [mixed(limit, seqs) for limit in SHORT_TOKENS for seqs in (FEW_SEQS, largest.seqs)]
     for limit in LONG_TOKENS:
         if limit <= min(largest.tokens, capacity.max_model_len):  # one prompt from its start has faster kernels

@@ -39,7 +39,9 @@ def load_model(
     if config.tensor_parallel_size > 1:
         group = join_group(config, rank, rendezvous, device.place)
     tally = Tally(lambda done: progress("Loading weights (MiB)", done >> 20, size >> 20))
-    cache = Cache(device.page_size, device.dtype, device.place, config.kv_cache_dtype == "fp8")
+    cache = Cache(
+        device.page_size, device.dtype, device.place, config.kv_cache_dtype == "fp8", config.num_speculative_tokens
+    )
     weights = Weights(
         source, group, device.place, device.dtype, device.is_gpu, tally, expert_parallel=config.enable_expert_parallel
     )
@@ -50,8 +52,13 @@ def rehearse(config: EngineConfig, release: Release, source: Source, group: Grou
     """Builds the model from headers alone, and checks that it uses every tensor and can fit, with its cache."""
     meta = torch.device("meta")
     weights = Weights(source, group, meta, device.dtype, device.is_gpu, expert_parallel=config.enable_expert_parallel)
-    cache = Cache(device.page_size, device.dtype, meta, config.kv_cache_dtype == "fp8")
+    cache = Cache(device.page_size, device.dtype, meta, config.kv_cache_dtype == "fp8", config.num_speculative_tokens)
     model = release.architecture(release.config, weights, cache)
+    if cache.drafts and model.draft is None:
+        raise StartupError(
+            f"{config.model} has no draft (MTP) weights: of the models that Pronk serves, only GLM-5.3-Flash does. "
+            "Leave out --speculative-config."
+        )
     weights.check_all_read(model.skipped)
     if weights.tally.size > device.allowance:
         advice = "Use more GPUs, or raise --gpu-memory-utilization." if device.is_gpu else "No Hopper GPU is in use."

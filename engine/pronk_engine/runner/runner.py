@@ -17,10 +17,11 @@ from pronk_engine.runner.buckets import Bucket, eager_buckets, largest_shape
 from pronk_engine.runner.capacity import cache_room, fit_capacity, wanted_capacity
 from pronk_engine.runner.collectives import adopt_collectives
 from pronk_engine.runner.device import GIB, claim_device
+from pronk_engine.runner.drafter import Drafter
 from pronk_engine.runner.forward import Forward
 from pronk_engine.runner.head import SCORED_ROWS, Head
 from pronk_engine.runner.loading import load_model
-from pronk_engine.step import Admission, Chunk, Masks, Step, StepResult
+from pronk_engine.step import Admission, Capacity, Chunk, Masks, Step, StepResult
 
 DRIVER_BYTES = GIB  # outside torch's allocator: compiled kernels, instantiated graphs and NCCL's buffers
 
@@ -41,13 +42,13 @@ class Runner:
             progress("Trying the custom collectives", 0, 0)
             with _room_for_a_batch():
                 self.notes = adopt_collectives(config, self.model, largest_shape(wanted).tokens)
-        self.head = Head(self.model.vocabulary, 1 + wanted.max_num_seqs, device.place)
-        self.forward = Forward(self.model, self.group, wanted, self.head.sampler.last_tokens)
+        self.head = Head(self.model.vocabulary, 1 + wanted.max_num_seqs, device.place, wanted.drafts)
+        self._size(wanted)
         self.cache.allocate(pages=1, slots=1)
         room = self.group.minimum(cache_room(device, self._compile(progress) if device.is_gpu else weight_bytes))
         capacity = fit_capacity(wanted, config, self.cache, room)
         self.cache.allocate(1 + capacity.pages, 1 + capacity.max_num_seqs + capacity.snapshots)
-        self.forward = Forward(self.model, self.group, capacity, self.head.sampler.last_tokens)
+        self._size(capacity)
         sizes = {shape.tokens for shape, _ in self.forward.buckets if shape.tiles}
         self.capacity = replace(capacity, step_sizes=tuple(sorted(sizes)))
         if device.is_gpu:
@@ -55,6 +56,8 @@ class Runner:
                 for done, bucket in enumerate(sorted(self.forward.buckets, reverse=True)):
                     progress("Capturing graphs", done, len(self.forward.buckets))
                     self.forward.capture(bucket)
+                if self.drafter:
+                    self.drafter.capture()
             # A capture empties torch's allocator. Refill it, or the first long prompt would wait for that.
             self._rehearse(Bucket(largest_shape(capacity)))
 
@@ -73,11 +76,24 @@ class Runner:
         hidden = self.forward(step.chunks)
         for admission in step.admissions:  # only now, when the device has work to hide these copies behind
             self.head.admit(admission)
-        return self._finish(hidden, step.chunks, masks() if step.masked else None)
+        return self._finish(hidden, step.chunks, masks() if step.masked else None, step.drafts)
 
-    def _finish(self, hidden: Tensor, chunks: Sequence[Chunk], masks: Masks | None) -> Callable[[], StepResult]:
+    def _size(self, capacity: Capacity) -> None:
+        self.forward = Forward(self.model, self.group, capacity, self.head.sampler.state.tokens)
+        self.drafter = self.model.draft and Drafter(self.model.draft, self.forward, self.head.sampler)
+
+    def _finish(
+        self, hidden: Tensor, chunks: Sequence[Chunk], masks: Masks | None, drafts: int
+    ) -> Callable[[], StepResult]:
         left = {custom.name: custom.patience.to("cpu", non_blocking=True) for custom in self.group.customs}
-        return partial(_checked, self.head(hidden, chunks, masks), left)
+        wait = partial(_checked, self.head(hidden, chunks, masks), left)
+        if not self.drafter:
+            return wait
+        # The result does not wait for this, so the next step is planned meanwhile. Only masks need to see the drafts.
+        self.drafter(hidden, chunks, drafts)
+        read = self.drafter.read(chunks, drafts) if masks is not None and drafts else dict
+        seconds = self.group.modelled_seconds
+        return lambda: replace(wait(), drafts=read(), modelled_link_seconds=seconds)
 
     def _compile(self, progress: Progress) -> int:
         """Runs every kind of batch once. Returns the bytes that the rank needs for all but its cache."""
@@ -105,10 +121,12 @@ class Runner:
             seed=0, top_k=1, top_p=0.5, logit_bias={0: 1.0}, logprobs=MAX_LOGPROBS, prompt_logprobs=0
         )
         self.head.admit(Admission(0, sampling, 1, [], 0))
-        chunks = [Chunk(0, 0, 1, [], [], sample=True) for _ in range(bucket.shape.seqs)]
+        drafts = self.forward.capacity.drafts
+        count = min(1 + drafts, bucket.shape.tokens // bucket.shape.seqs)
+        chunks = [Chunk(0, 0, count, [], [], sample=True, drafts=count - 1) for _ in range(bucket.shape.seqs)]
         chunks[0].scored = [0] * min(bucket.shape.tokens, SCORED_ROWS)
         masks = {0: [b"\xff\xff\xff\xff" * -(-self.forward.capacity.vocab_size // 32)]}
-        self._finish(self.forward.rehearse(bucket), chunks, masks)()
+        self._finish(self.forward.rehearse(bucket), chunks, masks, drafts)()
 
 
 @contextmanager

@@ -11,23 +11,18 @@ from torch import Tensor
 
 from pronk_kernels.gemm.fp8 import FP8, Matrix
 from pronk_kernels.layout import Layout
-from pronk_kernels.op import follow, jit, op
+from pronk_kernels.op import jit
 
 ROWS = 8  # for each program that reads
 
 
-def store_latents_reference(x: Tensor, cache: Matrix, layout: Layout) -> None:
+def store_latents(x: Tensor, cache: Matrix, layout: Layout) -> None:
+    """Writes `x` [tokens, dim] to its rows of `cache`. For references."""
     if cache.scales is not None:
         scales = x.float().abs().amax(1).clamp(min=1e-10) / 448
         scales = scales.bfloat16().float()
         cache.scales.view(-1)[layout.rows], x = scales, (x.float() / scales[:, None]).to(FP8)
     cache.values.flatten(0, 1).view(torch.uint8)[layout.rows] = x.view(torch.uint8)
-
-
-@op(reference=store_latents_reference)
-def store_latents(x: Tensor, cache: Matrix, layout: Layout) -> None:
-    """Writes `x` [tokens, dim] to its rows of `cache`. Padding may be left out."""
-    _store_latents[(len(x),)](x, x.stride(0), *cache, layout.rows, x.shape[1], num_warps=1, launch_pdl=True)
 
 
 def latents_at(cache: Matrix, rows: Tensor) -> Tensor:
@@ -46,19 +41,15 @@ def read_latents(cache: Matrix, layout: Layout, seq: int, count: int) -> tuple[T
 
 
 @jit()
-def _store_latents(
-    x: tl.tensor, stride: tl.tensor, values: tl.tensor, scales: tl.tensor, rows: tl.tensor, DIM: tl.constexpr
-) -> None:
-    follow()
-    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
-    row, latent = tl.load(rows + token).to(tl.int64), tl.load(x + token * stride + channel).to(tl.float32)
-    if row == 0:  # padding would race for this row, and a simulated rank spreads what padding reads from it
-        return
-    if scales is not None:
-        scale = (tl.maximum(tl.max(tl.abs(latent)), 1e-10) / 448).to(tl.bfloat16).to(tl.float32)
-        tl.store(scales + row, scale)
-        latent /= scale
-    tl.store(values + row * DIM + channel, latent)
+def store_latent(latent: tl.tensor, values: tl.tensor, scales: tl.tensor, row: tl.tensor) -> None:
+    DIM: tl.constexpr = latent.shape[0]
+    wide = latent.to(tl.float32)
+    if row != 0:  # padding would race for this row, and a simulated rank spreads what padding reads from it
+        if scales is not None:
+            scale = (tl.maximum(tl.max(tl.abs(wide)), 1e-10) / 448).to(tl.bfloat16).to(tl.float32)
+            tl.store(scales + row, scale)
+            wide /= scale
+        tl.store(values + row.to(tl.int64) * DIM + tl.arange(0, DIM), wide)
 
 
 @jit("stride", "seq", "count")

@@ -11,6 +11,7 @@ from pronk_kernels.attention import masked
 from pronk_kernels.attention.gathered.launch import gather
 from pronk_kernels.attention.latents import latents_at, read_latents
 from pronk_kernels.attention.masks import mask_keys
+from pronk_kernels.gemm.by_head import by_head
 from pronk_kernels.gemm.fp8 import Matrix
 from pronk_kernels.layout import Layout
 from pronk_kernels.op import op
@@ -60,10 +61,10 @@ def absorbed_mla(
     """`sparse_mla` by gathering alone. The up-projections move to the query and the result, so nothing is expanded."""
     key_up, value_up = up.tensor_split([q.shape[2]], 1)
     absorbed = q.new_empty(*q.shape[:2], up.shape[2])
-    torch.bmm(q.transpose(0, 1), key_up, out=absorbed.transpose(0, 1))
+    by_head(q, key_up.mT, absorbed)
     attended = attend_pools(absorbed, cache, pools, positions, pool, scale)
     out = q.new_empty(*q.shape[:2], value_up.shape[1]) if out is None else out
-    torch.bmm(attended.transpose(0, 1), value_up.mT, out=out.transpose(0, 1))
+    by_head(attended, value_up, out)
     return out
 
 

@@ -13,9 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pronk_kernels.op import follow, jit
-
-LOWEST = tl.constexpr(-(2**31))
+from pronk_kernels.op import LOWEST, follow, jit, ordered
 
 
 def sieved(budget: int) -> int:
@@ -35,7 +33,7 @@ def top_pools(where: tuple[Any, ...], out: Tensor, pool: int, per_page: int) -> 
 def _four(scores: tl.tensor, first: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     place = tl.multiple_of(first, 4) + tl.arange(0, BLOCK // 32)[:, None] * 32 + tl.arange(0, 4)
     bits = tl.load(scores.to(tl.pointer_type(tl.int32)) + place, place < tl.cdiv(count, 16) * 16)
-    return tl.where(place < count, bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST)
+    return tl.where(place < count, ordered(bits), LOWEST)
 
 
 @jit()

@@ -47,8 +47,7 @@ def float32_linear_reference(x: Tensor, weight: Tensor) -> Tensor:
 @op(reference=float32_linear_reference)
 def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight^T in float32, for logits: rounded to bf16, close ones would tie."""
-    # A router's product stays small for longer, and cuBLAS would split it into two launches.
-    if _is_skinny(x, weight, 4 * SKINNY_ROWS if len(weight) <= 512 else SKINNY_ROWS):
+    if _is_skinny(x, weight):
         return _product(Matrix(x), Matrix(weight), torch.float32)
     return torch.mm(x, weight.T, out_dtype=torch.float32)
 
@@ -73,11 +72,11 @@ def mx_linear(x: Tensor, weight: Matrix) -> Tensor:
     return _product(Matrix(x), weight, torch.bfloat16)
 
 
-def _is_skinny(x: Tensor, weight: Tensor, rows: int = SKINNY_ROWS) -> bool:
+def _is_skinny(x: Tensor, weight: Tensor) -> bool:
     """Whether reading the weight takes all the time, and every row starts on the 16 bytes that our copies need."""
     offsets = *weight.shape, x.stride(0), x.storage_offset(), weight.storage_offset()
     aligned = weight.is_contiguous() and x.stride(1) == 1 and all(offset % 8 == 0 for offset in offsets)
-    return len(x) <= rows and x.dtype == weight.dtype == torch.bfloat16 and aligned
+    return len(x) <= SKINNY_ROWS and x.dtype == weight.dtype == torch.bfloat16 and aligned
 
 
 def _product(x: Matrix, weight: Matrix, dtype: torch.dtype) -> Tensor:

@@ -73,7 +73,8 @@ def tile_dense(rows: int, n: int, k_bytes: int, sms: int, mx: bool = False) -> T
     # Adding up splits takes a launch, which pays only if K is long and most SMs would be idle.
     steps = ceil(k_bytes / 128) // tiling.fit(k_bytes).depth
     splits = [count for count in range(3, 13) if steps % count == 0 and count * tiling.items(rows, n) <= sms]
-    if rows <= 32 and k_bytes > (4096 if mx else 8192) and splits:
+    long = k_bytes > (4096 if mx else 8192) or (k_bytes == 8192 and tiling.items(rows, n) <= 8)
+    if rows <= 32 and long and splits:
         tiling = tiling._replace(splits=splits[-1])
     elif mx:
         tiling = next((tiling for tiling in MX_LADDER if tiling.items(rows, n) <= sms), MX_WIDE)

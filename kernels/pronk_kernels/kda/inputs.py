@@ -26,6 +26,14 @@ class KdaInputs(NamedTuple):
     gate: Tensor  # [tokens, heads * dim]
 
 
+class KdaSlots(NamedTuple):
+    """What each sequence keeps, contiguous within a slot. `drafts` is the most that a sequence may have."""
+
+    states: Tensor  # [slots, heads, value, key] float32, before any drafts
+    tails: Tensor  # [slots, taps - 1 + drafts, 3 * heads * dim]: the convolution's last inputs, and then the drafts'
+    writes: Tensor | None = None  # [slots, drafts, heads, 3, dim] float32: what each draft wrote, its key and its decay
+
+
 @jit()
 def sigmoid(x: tl.tensor) -> tl.tensor:
     """Half the instructions of `tl.sigmoid`, whose exponential and division take care over subnormal numbers."""

@@ -8,7 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pronk_kernels.op import follow, jit, op
+from pronk_kernels.gemm.by_head import MOST_ROWS, by_head
+from pronk_kernels.gemm.dense import float32_linear
+from pronk_kernels.op import LOWEST, follow, jit, op, ordered
+
+PART = 512  # of a router's inputs
 
 
 class Router(NamedTuple):
@@ -26,8 +30,18 @@ class Routes(NamedTuple):
     weights: Tensor  # [tokens, choices] float32
 
 
+def router_logits(x: Tensor, gate: Tensor) -> Tensor:
+    """x @ gate^T, for `route`. A router has too few outputs to keep many SMs busy, so a small batch is cut along K."""
+    (tokens, hidden), outputs = x.shape, len(gate)
+    if x.is_cpu or tokens > MOST_ROWS or hidden % PART:
+        return float32_linear(x, gate)[:, None]
+    logits = x.new_empty(tokens, hidden // PART, outputs, dtype=torch.float32)
+    by_head(x.unflatten(1, (-1, PART)), gate.view(outputs, -1, PART).transpose(0, 1), logits)
+    return logits
+
+
 def route_reference(logits: Tensor, router: Router, live: Tensor) -> Routes:
-    logits = logits.unflatten(1, (router.terms, -1)).sum(1)
+    logits = logits.unflatten(2, (router.terms, -1)).sum((1, 2))
     scores = logits.softmax(-1) if router.bias is None else logits.sigmoid()
     experts = (logits if router.bias is None else scores + router.bias).topk(router.top_k).indices
     weights = scores.gather(1, experts)
@@ -40,24 +54,16 @@ def route_reference(logits: Tensor, router: Router, live: Tensor) -> Routes:
 
 @op(reference=route_reference)
 def route(logits: Tensor, router: Router, live: Tensor) -> Routes:
-    """Routes float32 `logits` [tokens, terms x experts].
+    """Routes float32 `logits` [tokens, parts, terms x experts], contiguous, whose parts add up like terms.
 
     Where int32 `live` [tokens] is 0, a token counts as padding. It gets no expert, and so costs no weight reads.
     """
-    tokens, experts = len(logits), logits.shape[1] // router.terms
-    shape = (tokens, router.top_k + router.shared)
-    routes = Routes(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape))
-    sizes = experts, router.terms, router.top_k, shape[1], *map(triton.next_power_of_2, (experts, shape[1]))
+    (tokens, parts, width), choices = logits.shape, router.top_k + router.shared
+    experts = width // router.terms
+    routes = Routes(logits.new_empty(tokens, choices, dtype=torch.int32), logits.new_empty(tokens, choices))
+    sizes = experts, parts * router.terms, router.top_k, choices, *map(triton.next_power_of_2, (experts, choices))
     _route[(tokens,)](logits, router.bias, live, *routes, router.scale, *sizes, num_warps=1, launch_pdl=True)
     return routes
-
-
-@jit()
-def _logits(first: tl.tensor, wanted: tl.tensor, EXPERTS: tl.constexpr, TERMS: tl.constexpr) -> tl.tensor:
-    total = tl.load(first, mask=wanted, other=0.0)
-    for term in tl.static_range(1, TERMS):
-        total += tl.load(first + term * EXPERTS, mask=wanted, other=0.0)
-    return total
 
 
 @jit("live")
@@ -75,24 +81,26 @@ def _route(
     EXPERT_BLOCK: tl.constexpr,
     CHOICE_BLOCK: tl.constexpr,
 ) -> None:
-    follow()
     token = tl.program_id(0)
     expert, choice = tl.arange(0, EXPERT_BLOCK), tl.arange(0, CHOICE_BLOCK)
     exists = expert < EXPERTS
-    logits += token * TERMS * EXPERTS
-    merit = _logits(logits + expert, exists, EXPERTS, TERMS)
     if bias is not None:
-        merit = tl.sigmoid(merit) + tl.load(bias + expert, mask=exists, other=0.0)
+        shift = tl.load(bias + expert, exists, 0.0)
+    follow()
+    is_live, total = tl.load(live + token) != 0, tl.zeros((EXPERT_BLOCK,), tl.float32)
+    for term in tl.static_range(TERMS):
+        total += tl.load(logits + (token * TERMS + term) * EXPERTS + expert, exists, 0.0)
+    merit = total if bias is None else tl.sigmoid(total) + shift
     # The first test is false for NaN too: whatever the logits, the choices must be distinct and in range.
-    merit = tl.where(exists, tl.where(merit > -1e30, merit, -1e30), -float("inf"))
+    rank = tl.where(exists, ordered(tl.where(merit > -1e30, merit, -1e30).to(tl.int32, bitcast=True)), LOWEST)
     chosen = tl.full((CHOICE_BLOCK,), EXPERTS, tl.int32)
     for turn in tl.static_range(TOP_K):
-        best = tl.argmax(merit, 0)
+        best = tl.min(tl.where(rank == tl.max(rank), expert, EXPERTS))
         chosen = tl.where(choice == turn, best, chosen)
-        merit = tl.where(expert == best, -float("inf"), merit)
-    picked = tl.where(choice < TOP_K, _logits(logits + chosen, choice < TOP_K, EXPERTS, TERMS), -float("inf"))
+        rank = tl.where(expert == best, LOWEST, rank)
+    picked = tl.where(choice < TOP_K, tl.gather(total, tl.minimum(chosen, EXPERTS - 1), 0), -float("inf"))
     score = tl.exp(picked - tl.max(picked, 0)) if bias is None else tl.sigmoid(picked)
     weight = tl.where(choice < TOP_K, score / (tl.sum(score, 0) + 1e-20) * scale, 1.0)
     place = token * CHOICES + choice
-    tl.store(experts + place, tl.where(tl.load(live + token) != 0, chosen, -1), mask=choice < CHOICES)
+    tl.store(experts + place, tl.where(is_live, chosen, -1), mask=choice < CHOICES)
     tl.store(weights + place, weight, mask=choice < CHOICES)

@@ -6,5 +6,5 @@ winner is a *record*: a token faster than all that score higher. There are few r
 among those of its parts. So parts of a vocabulary need exchange only *heats*, short lists of their records.
 
 `race` gives the heats of a slice, and `merge` makes one of several. `top_k_floors` and `weigh` find what top-k and
-top-p keep, and `pick` takes the fastest of that.
+top-p keep, and `pick` takes the fastest of that. `accept` keeps the drafts that were picked again.
 """

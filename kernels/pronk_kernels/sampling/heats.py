@@ -17,7 +17,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pronk_kernels.op import jit, op
+from pronk_kernels.op import LOWEST, follow, jit, op, ordered
 from pronk_kernels.sampling.clocks import clocks, clocks_reference, streams_reference
 from pronk_kernels.sampling.state import (
     FLOATS,
@@ -38,8 +38,12 @@ NO_TOKEN = tl.constexpr(2**24)
 
 
 def heat_tile(count: int) -> int:
-    """The heats that a program has room for. One size serves most vocabularies and numbers of ranks."""
-    return max(int(triton.next_power_of_2(count)), 64)
+    """The heats that a program has room for."""
+    return max(int(triton.next_power_of_2(count)), 4)
+
+
+def heat_warps(count: int) -> int:
+    return min(heat_tile(count) // 4, 8)
 
 
 def heat_reference(
@@ -78,9 +82,10 @@ def write_heat(
         cut = (tl.load(floats + MIN_P) > 0) | (tl.load(integers + TOP_K) > 0) | (tl.load(floats + TOP_P) < 1)
         end = tl.where(cut, PLACES, 2)
         place, score = tl.full((), 1, tl.int32), tl.full((), -float("inf"), tl.float32)
+        ranks = ordered(scores.to(tl.int32, bitcast=True))
         while (place < end) & (score < peak):
             token = fastest(tl.where(scores > score, speeds, 0.0), tokens)
-            score = tl.max(tl.where(tokens == token, scores, -float("inf")))
+            score = ordered(tl.max(tl.where(tokens == token, ranks, LOWEST))).to(tl.float32, bitcast=True)
             listed_scores = tl.where(places == place, score, listed_scores)
             listed_tokens = tl.where(places == place, token, listed_tokens)
             place += 1
@@ -91,7 +96,8 @@ def write_heat(
 @jit()
 def fastest(speeds: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """The lowest id among equals."""
-    return tl.min(tl.where(speeds == tl.max(speeds), tokens, NO_TOKEN))
+    ranks = ordered((speeds + 0.0).to(tl.int32, bitcast=True))  # the sum turns -0 into 0
+    return tl.min(tl.where(ranks == tl.max(ranks), tokens, NO_TOKEN))
 
 
 @jit()
@@ -119,7 +125,11 @@ def merge(heats: Tensor, state: SamplingState, slots: Tensor, positions: Tensor)
     """heats: [rows, parts, 2, PLACES], contiguous, in order of id. Returns that of all parts, [rows, 1, 2, PLACES]."""
     rows, parts = heats.shape[:2]
     merged = heats.new_empty(rows, 1, 2, PLACES.value)
-    _merge[(rows,)](heats, slots, positions, state.floats, state.integers, merged, parts, heat_tile(parts), num_warps=8)
+    _merge[(rows,)](
+        *(heats, slots, positions, state.floats, state.integers, merged, parts, heat_tile(parts)),
+        num_warps=heat_warps(parts),
+        launch_pdl=True,
+    )
     return merged
 
 
@@ -134,6 +144,7 @@ def _merge(
     parts: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row)
     scores, tokens = read_heats(heats + row * parts * 2 * PLACES, parts, TILE)

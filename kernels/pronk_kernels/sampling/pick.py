@@ -6,13 +6,11 @@ import numpy as np
 import triton.language as tl
 from torch import Tensor
 
-from pronk_kernels.op import jit, op
+from pronk_kernels.op import follow, jit, op
 from pronk_kernels.sampling.clocks import clocks, clocks_reference, streams_reference
-from pronk_kernels.sampling.heats import PLACES, fastest, heat_tile, read_heats
+from pronk_kernels.sampling.heats import PLACES, fastest, heat_tile, heat_warps, read_heats
 from pronk_kernels.sampling.state import (
-    ADJUSTED,
     FLOATS,
-    IN_REPLY,
     INTEGERS,
     SEED,
     TEMPERATURE,
@@ -33,13 +31,14 @@ def pick_reference(
     positions: Tensor,
     floors: Tensor | None,
     nucleus: Nucleus | None,
+    draft: int = 0,
 ) -> Tensor:
     rows, picked = Settings.of(state, slots), []
     all_scores, all_tokens = heats.movedim(2, 0).flatten(2).cpu().numpy()
     streams = streams_reference([settings.seed for settings in rows], positions.tolist())
     all_clocks = clocks_reference(streams, all_tokens.astype(np.uint64))
     final, masses = (part.cpu().numpy() for part in nucleus or (heats, heats))
-    for row, (settings, slot, scores) in enumerate(zip(rows, slots.tolist(), all_scores, strict=True)):
+    for row, (settings, scores) in enumerate(zip(rows, all_scores, strict=True)):
         peak, speeds = scores.max(), scores
         if not math.isfinite(peak):
             picked.append(-1)
@@ -50,10 +49,9 @@ def pick_reference(
                 floor = max(floor, top_p_floor_reference(final[row, 0, 0], masses[row], settings.top_p))
             speeds = weights_reference(scores, peak, settings) / all_clocks[row] * (scores >= floor)
         picked.append(int(all_tokens[row, speeds.argmax()]))
-        if settings.adjusted:
-            state.marks[slot, picked[-1]] += IN_REPLY.value
     tokens = slots.new_tensor(picked)
-    state.last_tokens[slots] = tokens.clamp(min=0)
+    if draft:
+        state.tokens[slots, draft] = tokens.clamp_(min=0)
     return tokens
 
 
@@ -65,6 +63,7 @@ def pick(
     positions: Tensor,
     floors: Tensor | None,
     nucleus: Nucleus | None,
+    draft: int = 0,
 ) -> Tensor:
     """Applies temperature, min-p, top-k and top-p, in that order, and draws.
 
@@ -72,8 +71,8 @@ def pick(
 
     heats: [rows, parts, 2, PLACES], contiguous, in order of id. floors: None only if no row draws with top-k.
     nucleus: of as many parts, and None only if no row draws with top-p.
-    Returns [rows], int32: -1 where a logit is NaN or +inf, or no token can be drawn. Writes the token, or 0 for -1,
-    to `state.last_tokens`, and counts it in `state.marks`.
+    Returns [rows], int32: -1 where a logit is NaN or +inf, or no token can be drawn. With a `draft`, which counts
+    from 1, those are 0 instead, and the tokens become that draft of their slots.
     """
     rows, parts = heats.shape[:2]
     tokens = slots.new_empty(rows)
@@ -81,12 +80,13 @@ def pick(
     final, masses = nucleus or (heats, heats)
     _pick[(rows,)](
         heats, heats if floors is None else floors, final, masses, slots, positions, state.floats, state.integers,
-        state.marks, state.last_tokens, tokens, parts, state.marks.shape[1], heat_tile(parts), num_warps=8,
+        state.tokens, tokens, parts, state.tokens.stride(0), draft, heat_tile(parts), num_warps=heat_warps(parts),
+        launch_pdl=True,
     )  # fmt: skip
     return tokens
 
 
-@jit("slots", "positions", "parts", "vocab")
+@jit("slots", "positions", "parts", "held_stride", "draft")
 def _pick(
     heats: tl.tensor,
     floors: tl.tensor,
@@ -96,13 +96,14 @@ def _pick(
     positions: tl.tensor,
     floats: tl.tensor,
     integers: tl.tensor,
-    marks: tl.tensor,
-    last_tokens: tl.tensor,
+    held: tl.tensor,
     picked: tl.tensor,
     parts: tl.tensor,
-    vocab: tl.tensor,
+    held_stride: tl.tensor,
+    draft: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row).to(tl.int64)
     floats += slot * FLOATS
@@ -116,8 +117,6 @@ def _pick(
             floor = tl.maximum(floor, least)
         speeds = weights(scores, peak, floats) / clocks(tl.load(integers + SEED), tl.load(positions + row), tokens)
         speeds = tl.where(scores >= floor, speeds, 0.0)
-    token = tl.where(tl.abs(peak) < float("inf"), fastest(speeds, tokens), -1)
+    token = tl.where(tl.abs(peak) < float("inf"), fastest(speeds, tokens), tl.where(draft > 0, 0, -1))
     tl.store(picked + row, token)
-    tl.store(last_tokens + slot, tl.maximum(token, 0))
-    if (token >= 0) & (tl.load(integers + ADJUSTED) != 0):
-        tl.atomic_add(marks + slot * vocab + token, IN_REPLY, sem="relaxed")
+    tl.store(held + slot * held_stride + draft, token, draft > 0)

@@ -32,7 +32,8 @@ class SamplingState(NamedTuple):
     integers: Tensor  # [slots, 4] int64: seed, top-k, whether it is adjusted, first stop position
     bias: Tensor  # [slots, vocab] float32
     marks: Tensor  # [slots, vocab] int32
-    last_tokens: Tensor  # [slots] int32
+    tokens: Tensor  # [slots, 1 + most drafts] int32: the last sample, then the drafts. Always valid ids
+    accepted: Tensor  # [slots] int32: the drafts that came before the last sample
 
 
 class Settings(NamedTuple):

@@ -10,7 +10,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pronk_kernels.op import jit, op
+from pronk_kernels.op import follow, jit, op
 from pronk_kernels.sampling.heats import PLACES
 from pronk_kernels.sampling.race import BLOCK
 from pronk_kernels.sampling.state import (
@@ -63,7 +63,7 @@ def weigh(scores: Tensor, final: Tensor, state: SamplingState, slots: Tensor, fl
     masses = scores.new_empty(rows, blocks, PLACES.value)
     _weigh[rows, blocks](
         scores, final, slots, state.floats, state.integers, scores if floors is None else floors, masses, width, BLOCK,
-        num_warps=8,
+        num_warps=8, launch_pdl=True,
     )  # fmt: skip
     return masses
 
@@ -80,6 +80,7 @@ def _weigh(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    follow()
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(slots + row)
     floats += slot * FLOATS
