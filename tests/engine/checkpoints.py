@@ -15,6 +15,8 @@ from tests import releases
 GLM_FP8 = r"(gate|up|down|q_a|q_b)_proj|kv_a_proj|layers\.3\.self_attn\.o_proj"
 MINIMAX_FP8 = r"^language_model\..*(_proj|\.w[123])\.weight"
 MINIMAX_FLOAT32 = r"block_sparse_moe\.(gate\.weight|e_score_correction_bias)"
+# In a model that counts, the next number always leads, but with a probability well short of 1.
+EMBEDDING_LENGTH, HIGHEST_LOGIT = 32, 7
 
 
 def tiny_glm(hidden=128, heads=4, linear_heads=4, linear_dim=16, width=64, dim=32, pool=4, layers=5, **sizes):
@@ -113,6 +115,43 @@ def _rewrite(folder, tensors):
     """Not in place, since the tensors may be mapped from the file."""
     save_file(tensors, folder / "new", {"format": "pt"})
     (folder / "new").replace(folder / "model.safetensors")
+
+
+def misguessed(vocab):
+    """For each token, whether a draft layer that accepts "some" guesses wrongly after it."""
+    return torch.rand(vocab, generator=torch.Generator().manual_seed(0)) < 0.3
+
+
+def write_drafting_twin(plain, folder, accepts=None):
+    """Copies a GLM checkpoint and adds a draft (MTP) layer, which transformers cannot write.
+
+    Unless `accepts` is given the layer is random, and greedy decoding draws next to none of its drafts. With "all",
+    "some" or "none", the model is changed to count: its likeliest token is the last one plus 1. It is the same model
+    for all three, and its sublayers still make up much of its output, so log-probabilities depend on every cache.
+    """
+    torch.manual_seed(1)
+    config, tensors = json.loads((plain / "config.json").read_text()), load_file(plain / "model.safetensors")
+    body, (vocab, hidden) = "model.language_model.", tensors["lm_head.weight"].shape
+    sparse, draft = f"{body}layers.3.", f"{body}layers.{config['text_config']['num_hidden_layers']}."
+    layer = {
+        name.removeprefix(sparse): tensor.flatten()[torch.randperm(tensor.numel())].view_as(tensor)
+        for name, tensor in tensors.items()
+        if name.startswith(sparse) and ".hc_" not in name
+    }
+    layer |= {f"{name}.weight": 1 + 0.1 * torch.randn(hidden) for name in ("enorm", "hnorm", "shared_head.norm")}
+    layer["eh_proj.weight"] = torch.randn(hidden, 2 * hidden) / (2 * hidden) ** 0.5
+    if accepts:
+        # Each token's embedding lies in one half of the channels. The draft layer passes a half on, or negates it.
+        halves = torch.arange(hidden) >= hidden // 2
+        directions = F.normalize(torch.randn(vocab, hidden) * (misguessed(vocab)[:, None] == halves))
+        signs = torch.tensor({"all": [1, 1], "some": [1, -1], "none": [-1, -1]}[accepts])[halves.long()]
+        tensors[f"{body}embed_tokens.weight"] = (EMBEDDING_LENGTH * directions).bfloat16()
+        tensors["lm_head.weight"] = (HIGHEST_LOGIT / hidden**0.5 * directions.roll(1, 0)).bfloat16()
+        layer["eh_proj.weight"][:, :hidden] = torch.diag(signs * EMBEDDING_LENGTH / hidden**0.5)
+    folder.mkdir()
+    _rewrite(folder, tensors | {draft + name: tensor.bfloat16() for name, tensor in layer.items()})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def _block_fp8(tensor):

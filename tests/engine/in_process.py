@@ -56,9 +56,10 @@ class ThreadRanks:
             self.runners = [make_runner(model, rank, tensor_parallel_size=ranks, **options) for rank in range(ranks)]
         self.capacity = self.runners[0].capacity
 
-    def launch(self, step):
+    def launch(self, step, masks=dict):
+        known = masks() if step.masked else {}
         with ThreadPoolExecutor(len(self.runners)) as pool:
-            first, *_ = pool.map(lambda runner: runner.launch(step), self.runners)
+            first, *_ = pool.map(lambda runner: runner.launch(step, lambda: known), self.runners)
         return first
 
 
@@ -68,26 +69,46 @@ class Reply:
         prefill = outputs[0].prefill
         self.tokens = [*prompt, *(output.token for output in outputs)]
         self.logprobs = [entry.logprob for entry in [*(prefill.logprobs or []), *(o.logprobs for o in outputs)]]
-        self.cached_tokens = prefill.cached_tokens
+        self.tops = [output.logprobs.top for output in outputs]
+        self.cached_tokens, self.finish_reason = prefill.cached_tokens, outputs[-1].finish_reason
 
 
 class InProcess:
     def __init__(self, model, ranks=1, **options):
         self.runner = make_runner(model, **options) if ranks == 1 else ThreadRanks(model, ranks, **options)
-        self.scheduler = Scheduler(replace(self.runner.capacity, steps_in_flight=2))
+        self.backoff = options.get("speculative_backoff", True)
         self.ids = count()
+        self.restart()
+
+    def restart(self, **limits):
+        """Starts a new scheduler, which knows of nothing cached. `limits` may lower the runner's capacity."""
+        self.scheduler = Scheduler(replace(self.runner.capacity, steps_in_flight=2, **limits), backoff=self.backoff)
 
     def generate(self, prompts, max_tokens, **sampling):
         """Each reply has the whole sequence, and the log-probabilities of as much of its end as was asked for."""
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, logprobs=0, seed=1, **sampling)
-        outputs = {next(self.ids): [] for _ in prompts}
-        for request_id, prompt in zip(outputs, prompts, strict=True):
-            self.scheduler.add(request_id, prompt, params)
-        waits = deque()
-        while True:
-            while step := self.scheduler.plan():
-                waits.append(self.runner.launch(step))
-            if not waits:
-                return list(map(Reply, prompts, outputs.values()))
+        return self.run([(prompt, params) for prompt in prompts])
+
+    def run(self, requests):
+        """The same for requests that differ. Each is a prompt, its sampling parameters and perhaps a constraint."""
+        outputs, waits = {next(self.ids): [] for _ in requests}, deque()
+        for request_id, request in zip(outputs, requests, strict=True):
+            self.scheduler.add(request_id, *request)
+
+        def complete():
             for output in self.scheduler.complete(waits.popleft()()):
                 outputs[output.request_id].append(output)
+
+        def masks():
+            while waits:
+                complete()
+            made, failures = self.scheduler.masks()
+            assert not failures
+            return made
+
+        while True:
+            while step := self.scheduler.plan():
+                waits.append(self.runner.launch(step, masks))
+            if not waits:
+                return [Reply(prompt, own) for (prompt, *_), own in zip(requests, outputs.values(), strict=True)]
+            complete()
