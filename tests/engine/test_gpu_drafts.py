@@ -64,6 +64,23 @@ def test_graphs_change_nothing_and_nothing_compiles_after_start(tmp_path, monkey
     assert run(eager=False) == run(eager=True)
 
 
+def test_a_lone_reply_is_the_same_to_the_bit_with_and_without_drafts(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(releases.glm(num_hidden_layers=5)))
+    options = {"load_format": "dummy", "simulate_tp": 4, "max_num_seqs": 1, "num_gpu_blocks_override": 100}
+    asked = {"max_tokens": 150, "top_p": 0.95, "seed": 1, "ignore_eos": True, "logprobs": 0}
+    cases = (100, 0.0), (100, 1.0), (3000, 2.0)
+
+    def run(**drafts):
+        engine = InProcess(tmp_path, device="cuda", max_num_batched_tokens=2048, **options, **drafts)
+        replies = [engine.run([(random_tokens(n), SamplingParams(temperature=t, **asked))])[0] for n, t in cases]
+        return [(reply.tokens, reply.logprobs) for reply in replies], engine.scheduler.stats
+
+    (drafted, stats), (plain, _) = run(**DRAFTS), run()
+
+    assert all(stats.accepted_by_position)
+    assert drafted == plain
+
+
 def test_checks_prefix_hits_and_preemption_agree_with_float32_and_with_no_drafts(folder, reference):
     # Eager, since a spy sees nothing of a graph.
     options = {"enforce_eager": True, "max_num_batched_tokens": 200, "max_num_seqs": 4, "num_gpu_blocks_override": 7}

@@ -34,8 +34,10 @@ def gather(q: Tensor, rows: Matrix, indices: Tensor, lengths: Tensor | None, poo
     share = math.gcd(heads, 32 if fp8 or 2 * tokens * triton.cdiv(heads, 64) <= blocks else 64)
     groups, swap = heads // share, share < 64
     # The merge starts early, on the SMs that are left free. A small one would crowd onto the last few, and be slow.
-    room = blocks * 3 // 4 if tokens * groups <= 8 else blocks
-    splits = max(1, min(room // (tokens * groups), triton.cdiv(width * pool, ROWS.value)))
+    # But while every tile can have an SM it gets one, so that a token rounds alike with and without three drafts.
+    tiles = triton.cdiv(width * pool, ROWS.value)
+    room = blocks * 3 // 4 if tokens * groups <= 8 and tokens * groups * tiles > blocks else blocks
+    splits = max(1, min(room // (tokens * groups), tiles))
     items, partial, log_masses = tokens * splits * groups, out, None
     if splits > 1:
         partial = q.new_empty(tokens, splits, heads, DIM)
