@@ -38,6 +38,7 @@ _HELLO = struct.Struct("<16si")  # the terms' token, and a rank or a negated nod
 # Options that only node 0 reads, that are each machine's own, or whose outcome the ranks compare.
 _MAY_DIFFER = {"seed", "scheduling_policy", "max_step_ms", "step_timeout", "gpu_memory_utilization", "download_dir"}
 _MAY_DIFFER |= {"node_rank", "master_addr", "master_port", "model", "revision", "device", "dtype", "block_size"}
+_MAY_DIFFER |= {"speculative_backoff"}
 
 
 class Host:
@@ -203,8 +204,10 @@ def _shared(config: EngineConfig) -> dict[str, object]:
     """What every node must have alike. Ranks that differ would hang in a collective, or sum to nonsense."""
     sources = (sorted(Path(str(files(package))).rglob("*.py")) for package in ("pronk_engine", "pronk_kernels"))
     code = hashlib.sha256(b"".join(path.read_bytes() for paths in sources for path in paths))
+    options = {name: value for name, value in asdict(config).items() if name not in _MAY_DIFFER}
+    options["spec_tokens"] = options.pop("num_speculative_tokens")
     return {
         "the hash of Pronk's code": code.hexdigest()[:12],
         **{f"{package}'s version": version(package) for package in ("torch", "triton", "transformers")},
-        **{f"--{name.replace('_', '-')}": value for name, value in asdict(config).items() if name not in _MAY_DIFFER},
+        **{f"--{name.replace('_', '-')}": value for name, value in options.items()},
     }

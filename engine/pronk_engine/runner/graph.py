@@ -13,7 +13,7 @@ Pool = tuple[int, int]
 
 class Graph(Generic[T]):
     def __init__(self, run: Callable[[], T], group: Group, pool: Pool | None) -> None:
-        """Records `run`, which has been rehearsed. A `pool`'s graphs share their memory, so record the largest first."""
+        """Records `run`, which has been rehearsed. A `pool`'s graphs share memory, so record the largest first."""
         self._graph, self._group = torch.cuda.CUDAGraph(), group
         group.modelled_seconds = 0.0
         # NCCL's watchdog polls events from its own thread, which a global capture would forbid.
