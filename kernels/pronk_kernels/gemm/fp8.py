@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pronk_kernels.gemm import fp4
 from pronk_kernels.gemm.mx import expand, unpack_exponents
 from pronk_kernels.op import follow, jit, op
 
@@ -16,19 +17,28 @@ GROUPS = 16  # groups of BLOCK activations for each program of a row-wise kernel
 
 
 class Matrix(NamedTuple):
-    """Plain values, or FP8 codes that stand for code x scale. Leading dimensions count experts."""
+    """Plain values, or codes that stand for code x scale. Leading dimensions count experts."""
 
     values: Tensor
-    scales: Tensor | None = None  # float32 for blocks; for MXFP8 weights, int32 from `pack_exponents`
+    scales: Tensor | None = None  # float32 for blocks; int32 from `mx.pack_exponents` or `fp4.pack`
 
     @property
     def block_fp8(self) -> bool:
-        """A product with such a weight takes FP8 activations. With any other it takes bf16."""
+        """A product with such a weight takes block FP8 activations, as with FP4. With any other it takes bf16."""
         return self.scales is not None and not self.mx
 
     @property
     def mx(self) -> bool:
-        return self.scales is not None and self.scales.dtype == torch.int32
+        return self.scales is not None and self.scales.dtype == torch.int32 and not self.fp4
+
+    @property
+    def fp4(self) -> bool:
+        return self.values.dtype == torch.uint8
+
+    @property
+    def k(self) -> int:
+        """The length of a row."""
+        return self.values.shape[-1] * (2 if self.fp4 else 1)
 
 
 def dequantize(matrix: Matrix, block_rows: int = BLOCK) -> Tensor:
@@ -36,6 +46,8 @@ def dequantize(matrix: Matrix, block_rows: int = BLOCK) -> Tensor:
     values, scales = matrix
     if scales is None:
         return values.float()
+    if matrix.fp4:
+        return fp4.expand(*fp4.unpack(values, scales))
     if matrix.mx:
         return expand(values, unpack_exponents(scales))
     rows, columns = values.shape[-2:]

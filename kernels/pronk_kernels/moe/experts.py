@@ -45,10 +45,11 @@ def experts(
     """The weighted sum of each token's experts, in the same order on every run. Padding tokens get zeros.
 
     x: [tokens, hidden]. routes: contiguous. gate_up: [experts, 2 * width, hidden], gate rows first.
-    down: [experts, hidden, width]. Each is block FP8, or bf16 with sides that are multiples of 8; or both are MXFP8.
-    For a block FP8 `gate_up`, x may be FP8 codes already, with contiguous `scales` [tokens, hidden / 128].
+    down: [experts, hidden, width]. Each is block FP8, or bf16 with sides that are multiples of 8; or both are MXFP8,
+    or both FP4. For a block FP8 or FP4 `gate_up`, x may be FP8 codes already, with contiguous `scales`
+    [tokens, hidden / 128].
     """
-    (count, hidden, width), (tokens, choices) = down.values.shape, routes.experts.shape
+    (count, hidden, _), width, (tokens, choices) = down.values.shape, down.k, routes.experts.shape
     pairs, fp8, rows = tokens * choices, gate_up.block_fp8, Matrix(x, scales)
     if scales is not None and not (fp8 and scales.is_contiguous()):
         raise ValueError("quantised x needs block FP8 weights and row-major scales")

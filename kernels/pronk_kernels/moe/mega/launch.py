@@ -31,7 +31,7 @@ _plan = cache(Plan)
 def can_fuse(gate_up: Matrix, down: Matrix) -> bool:
     _, hidden, width = down.values.shape
     sides = hidden % 256 == 0 and width % BLOCK == 0 and max(hidden // 256, width // BLOCK) <= MOST_COLUMNS
-    return gate_up.block_fp8 and down.block_fp8 and sides
+    return gate_up.block_fp8 and down.block_fp8 and not (gate_up.fp4 or down.fp4) and sides
 
 
 def mega_experts(
