@@ -56,7 +56,7 @@ def check_config(config: EngineConfig) -> None:
     for field in ("enable_prefix_caching", "enforce_eager", "enable_expert_parallel", "disable_custom_all_reduce"):
         require(field, type(getattr(config, field)) is bool, "True or False")
     drafts = config.num_speculative_tokens
-    require("num_speculative_tokens", type(drafts) is int and 0 <= drafts <= MAX_DRAFTS, f"from 0 to {MAX_DRAFTS}")
+    require("num_speculative_tokens", type(drafts) is int and 0 <= drafts <= MAX_DRAFTS, f"a count up to {MAX_DRAFTS}")
     require("speculative_backoff", type(config.speculative_backoff) is bool, "True or False")
     for field in ("revision", "download_dir"):
         value = getattr(config, field)

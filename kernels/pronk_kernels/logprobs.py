@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pronk_kernels.op import jit, op
+from pronk_kernels.op import jit, op, ordered
 
 BLOCK = 2048
 LAST = tl.constexpr(-(2**63))  # ranks below every token
@@ -42,9 +42,8 @@ def _ranks(logits: tl.tensor, block: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.c
     """A block's logits, and distinct int64s that sort as they do and hold the token in their low half."""
     tokens = block * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(logits + tokens, tokens < VOCAB, -float("inf"))
-    bits = values.to(tl.int32, bitcast=True)
-    ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
-    return values, tl.where(tokens < VOCAB, (ordered.to(tl.int64) << 32) + tokens, LAST)
+    ranks = ordered(values.to(tl.int32, bitcast=True)).to(tl.int64)
+    return values, tl.where(tokens < VOCAB, (ranks << 32) + tokens, LAST)
 
 
 @jit()

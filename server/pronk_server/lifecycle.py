@@ -54,6 +54,8 @@ def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -
             limits.max_step_ms,
             limits.pages * limits.page_size,
         )
+        if limits.drafts:
+            log.info("Drafting up to %d tokens a step for each request", limits.drafts)
         log.info("Ready in %.1f s: serving %s at %s/v1", time.monotonic() - started, service.name, url)
         while service.engine.failure is None:
             time.sleep(0.1)

@@ -49,6 +49,8 @@ def read(objects: list[str] | None, model: str) -> tuple[int, bool]:
         keys = msgspec.convert(given, _Keys)
     except msgspec.ValidationError as error:
         raise StartupError(f"{FLAG} has a value of the wrong type: {error}.") from error
+    if keys.method is None:
+        raise StartupError(f'{FLAG} needs a "method", as in {EXAMPLE}.')
     # vLLM also has an older name for each model's draft layer, such as glm5_next_mtp.
     if not f"_{keys.method}".endswith("_mtp"):
         raise StartupError(

@@ -117,6 +117,18 @@ def test_slow_masks_mean_fewer_drafts_and_no_rest():
     assert checks(sim)[1:] == [[1, 3], [1, 3]]
 
 
+def test_nothing_is_drafted_that_could_not_be_checked():
+    slow, crowded = Simulation(drafts=3), Simulation(drafts=3, budget=4)
+    slow.add([1], max_tokens=20, grammar="shift", mask_seconds=0.002)
+    crowded.add([1], max_tokens=20)
+    crowded.add([2], max_tokens=20)
+    slow.advance(4)
+    crowded.advance(4)
+
+    assert [step.drafts for step in slow.steps[1:]] == [0, 0, 0]
+    assert [step.drafts for step in crowded.steps[1:]] == [1, 1, 1]
+
+
 def seconds(seqs, reply, **options):
     traffic = Traffic(**options)
     traffic.play([Arrival(0, 100, reply) for _ in range(seqs)])

@@ -187,7 +187,7 @@ def test_drafts_are_asked_for_as_in_vllm(serve, flags, drafts, backoff):
     ("flags", "reason"),
     [
         ("-sc mtp", "JSON object"),
-        ("-sc {}", '"mtp", not null'),
+        ("-sc {}", 'needs a "method"'),
         ("""-sc '{"method": "ngram", "prompt_lookup_max": 4}'""", '"mtp", not "ngram"'),
         ("--spec-method mtp --spec-model c/d", "separate draft model"),
         ("--spec-method mtp -sc.quantization fp8", "no key 'quantization'"),

@@ -236,7 +236,8 @@ class Glm:
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
         _check(config)
         hidden, body = config.hidden_size, weights["model.language_model"]
-        self.skipped = rf"^model\.visual\.|\.layers\.{config.num_hidden_layers}\."  # the latter is the draft layer
+        draft_layer = rf"\.layers\.{config.num_hidden_layers}\."
+        self.skipped = r"^model\.visual\." + ("" if cache.drafts else f"|{draft_layer}")
         head = None if config.tie_word_embeddings else weights["lm_head"]
         self.vocabulary = Vocabulary(config.vocab_size, hidden, body["embed_tokens"], head)
         self.sublayers: list[Sublayer] = []

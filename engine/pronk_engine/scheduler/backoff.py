@@ -27,7 +27,7 @@ class Backoff:
     def choose(self, seqs: int, context: int, room: int) -> int:
         """Call once a step. It has `seqs` replies of `context` positions in all, and each may check `room` drafts."""
         if not self._enabled:
-            return self._most
+            return room
         self._evidence = [each * (1 - 1 / MEMORY_STEPS) for each in self._evidence]
         depths = range(room + 1)
         seconds = [max(self._costs.seconds(Load.of_decodes(seqs, context, depth)), 1e-9) for depth in depths]

@@ -8,7 +8,7 @@ from pronk_engine.step import Capacity
 OLDEST_SHARE = 0.25  # of a step's room for prompts
 EFFICIENT = 20  # times the cost of a one-page step. In a step that long, what every step costs is under 5%
 TIMEOUT_SHARE = 0.25  # the most of the step timeout that a step is planned to take
-MOST_CHECKED = 512  # tokens in a step without prompts. A larger one has no CUDA graph
+MOST_CHECKED = 512  # decodes and drafts in a step: the largest CUDA graph for them alone
 
 
 def draft_room(capacity: Capacity, seqs: int, *, prompts: bool) -> int:

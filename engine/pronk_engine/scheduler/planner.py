@@ -130,7 +130,8 @@ class Planner:
 
     def _plan_drafting(self, plan: Plan) -> None:
         starts = [chunk.start for chunk in plan.step.chunks if chunk.sample]
-        drafts = self.backoff.choose(len(starts), sum(starts), self.draft_room) if starts else 0
+        room = min(self.draft_room, max(map(attrgetter("most_drafts"), plan.requests), default=0))
+        drafts = self.backoff.choose(len(starts), sum(starts), room) if starts else 0
         plan.step = replace(plan.step, drafts=drafts)
         for request in plan.requests:
             request.drafts = drafts
