@@ -65,6 +65,10 @@ MX_NARROW = Tiling(16, 64, 2, 4, blocks=2)
 # With the most rows that an expert has on average, for each.
 MX_EXPERTS = (3, MX_NARROW), (24, Tiling(32, 128, 2, 4)), (62, Tiling(64, 256, 1, 4)), (inf, MX_WIDE)
 MX_UNSORTED = ExpertTiling(Tiling(8, 64, 2, 5, blocks=2, splits=2), Tiling(8, 64, 2, 5, blocks=2), sort=False)
+# For FP4 weights, whose steps count 128 weights. Each has half the bytes, so four warpgroups share an SM to keep up.
+FP4_NARROW = Tiling(16, 128, 2, 4, blocks=2), Tiling(32, 128, 2, 3, blocks=2)
+FP4_EXPERTS = (9, FP4_NARROW[0]), (22, FP4_NARROW[1]), (56, Tiling(64, 256, 1, 6)), (inf, Tiling(128, 256, 1, 5))
+FP4_UNSORTED = ExpertTiling(Tiling(8, 64, 4, 4, blocks=2, splits=2), Tiling(8, 128, 2, 5, blocks=2), sort=False)
 
 
 def tile_dense(rows: int, n: int, k_bytes: int, sms: int, mx: bool = False) -> Tiling:
@@ -104,6 +108,12 @@ def tile_experts(
     else:  # so few pairs seldom share an expert, and sorting them would cost more than it saves
         tiling = SPLIT if pairs * UNSORTED.first.items(1, 2 * width) < 0.75 * sms else UNSORTED
     return tiling.fit(k_bytes)
+
+
+def tile_fp4_experts(pairs: int, experts: int, ks: tuple[int, int]) -> ExpertTiling:
+    """The narrowest tile that seldom leaves an expert a second, which would widen its weights again."""
+    each = next(each for most, each in FP4_EXPERTS if pairs / experts <= most)
+    return (ExpertTiling(each, each) if pairs * 16 > experts else FP4_UNSORTED).fit(ks)
 
 
 def tile_mega(pairs: int, experts: int) -> Tiling:

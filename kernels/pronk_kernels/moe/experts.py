@@ -10,7 +10,7 @@ from pronk_kernels.activation import Swiglu, activate, swiglu_reference
 from pronk_kernels.gemm.dense import plain_linear_reference
 from pronk_kernels.gemm.fp8 import Matrix, dequantize, empty_activations, quantize, quantize_reference
 from pronk_kernels.gemm.pipeline.launch import Gate, Groups, multiply
-from pronk_kernels.gemm.tiling import tile_experts
+from pronk_kernels.gemm.tiling import tile_experts, tile_fp4_experts
 from pronk_kernels.moe.grouping import group
 from pronk_kernels.moe.routing import Routes
 from pronk_kernels.op import follow, jit, multiprocessors, op
@@ -53,12 +53,17 @@ def experts(
     pairs, fp8, rows = tokens * choices, gate_up.block_fp8, Matrix(x, scales)
     if scales is not None and not (fp8 and scales.is_contiguous()):
         raise ValueError("quantised x needs block FP8 weights and row-major scales")
+    if gate_up.fp4 != down.fp4:
+        raise ValueError("an expert's matrices must both be FP4, or neither")
     quantizing = fp8 and scales is None
     out = x.new_empty(x.shape, dtype=x.dtype if scales is None else torch.bfloat16)
     if not tokens:
         return out
     k_bytes = hidden * gate_up.values.element_size(), width * down.values.element_size()
-    first, second, sort = tile_experts(pairs, count, width, k_bytes, multiprocessors(x.device), down.mx)
+    if down.fp4:
+        first, second, sort = tile_fp4_experts(pairs, count, (hidden, width))
+    else:
+        first, second, sort = tile_experts(pairs, count, width, k_bytes, multiprocessors(x.device), down.mx)
     if sort:
         rows, groups, places, tickets = group(rows, routes.experts, count, first, quantizing)
     else:

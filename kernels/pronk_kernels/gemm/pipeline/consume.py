@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from pronk_kernels.gemm.pipeline.store import new_staging, store, swiglu
-from pronk_kernels.gemm.pipeline.work import Job, Ring, advance, extent, live_rows, locate, next_item
+from pronk_kernels.gemm.pipeline.work import Job, Ring, advance, before, extent, live_rows, locate, next_item
 from pronk_kernels.gluon import arrive, jit, now
 
 
@@ -37,7 +37,7 @@ def consume(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
             else:
                 left, right, stage, phase = _sum(zeros, ring, stage, phase, steps, job.w_scales is not None, ME, P)
             if P.gated:
-                left = swiglu(left, right, job, tile, count, column, FIRST_ROW, P)
+                left = swiglu(left, right, job, ring, tile, count, column, FIRST_ROW, ME, P)
             store(left.permute((1, 0)) if P.swap else left, staging, job, tile, count, column, split, FIRST_ROW, P)
             if P.halves == 2 and not P.gated:
                 store(right, staging, job, tile, count, column + P.width, split, FIRST_ROW, P)
@@ -151,16 +151,11 @@ def sum_wide(
         mbarrier.wait(ring.full.index(stage), phase)
         right = now(right + part * right_scale)
         running = _start(part, never, ring, stage, 0, ME, P)
-        arrive(ring.empty.index(_before(stage, P)), step > 0)
+        arrive(ring.empty.index(before(stage, P)), step > 0)
         left_scale, right_scale = _scale(zeros, ring, stage, 0, 0, ME, P), _scale(zeros, ring, stage, 0, 1, ME, P)
         part = warpgroup_mma_wait(0, (running,))
         left = now(left + part * left_scale)
         part = warpgroup_mma_wait(0, (_start(part, never, ring, stage, 1, ME, P),))
         stage, phase = advance(stage, phase, P)
-    arrive(ring.empty.index(_before(stage, P)))
+    arrive(ring.empty.index(before(stage, P)))
     return left, right + part * right_scale, stage, phase
-
-
-@jit()
-def _before(stage: gl.tensor, P: gl.constexpr) -> gl.tensor:
-    return gl.where(stage == 0, P.stages, stage) - 1

@@ -3,6 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
+import torch
 import triton
 from torch import Tensor
 from triton.experimental.gluon import language as gl
@@ -14,7 +15,7 @@ from pronk_kernels.gemm.fp8 import BLOCK, Matrix
 from pronk_kernels.gemm.pipeline.consume import consume
 from pronk_kernels.gemm.pipeline.load import load_rows, load_weights, publish_rows
 from pronk_kernels.gemm.pipeline.ragged import describe
-from pronk_kernels.gemm.pipeline.widen import consume_mx
+from pronk_kernels.gemm.pipeline.widen import consume_widening
 from pronk_kernels.gemm.pipeline.work import DRAWN, Job, Plan, Ring
 from pronk_kernels.gemm.tiling import Tiling
 from pronk_kernels.gluon import jit
@@ -64,20 +65,25 @@ def multiply(
     The launch overlaps the kernel before it, and after `swiglu` the one before that too. If `early`, those must not
     write `weight`, `groups` or `ticket`.
     """
-    (n, k), mx = weight.values.shape[-2:], weight.mx
+    n, k, mx, fp4 = weight.values.shape[-2], weight.k, weight.mx, weight.fp4
+    widen = mx or fp4
     vector, x_vector = 16 // weight.values.element_size(), 16 // x.values.element_size()
     if n % (unit := 8 if weight.scales is None else BLOCK) or k % unit:
         raise ValueError(f"the sides of this weight must be multiples of {unit}, not {n} x {k}")
     if x.values.shape[1] != k or x.values.stride(1) != 1 or x.values.stride(0) % x_vector:
         raise ValueError(f"x needs 16-byte aligned rows of {k}, not {x.values.shape} with strides {x.values.stride()}")
+    if fp4 and (groups is None or x.scales is None or weight.scales is None or not weight.scales.is_contiguous()):
+        raise ValueError("FP4 weights must be experts' with contiguous scales, and need x in block FP8")
     share, width, out_rows = min(tiling.rows, 64), min(tiling.columns, 128), out.values.shape[-2]
     scatter, x_by_tma = scatter or tiling.swapped, tiling.columns > width and not pairs_per_row
-    consumers = width // 64 if mx else tiling.rows // share
+    consumers = width // 64 if widen else tiling.rows // share
     plan = _plan(
         rows=tiling.rows,
         share=share,
         consumers=consumers,
         mx=mx,
+        fp4=fp4,
+        widen=widen,
         swap=tiling.swapped,
         halves=tiling.columns // width,
         width=width,
@@ -85,6 +91,7 @@ def multiply(
         stages=tiling.stages,
         splits=tiling.splits,
         band=tiling.band,
+        blocks=tiling.blocks,
         vector=vector,
         x_vector=x_vector,
         pairs_per_row=pairs_per_row,
@@ -96,13 +103,18 @@ def multiply(
     )
     tiles = groups.experts.numel() if groups else triton.cdiv(out_rows, tiling.rows)
     items = tiles * triton.cdiv(n, tiling.columns) * tiling.splits
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=128 // vector)
+    lines = weight.values.view(-1, k).view(torch.int32) if fp4 else weight.values.view(-1, k)  # FP4: two rows each
+    box = [width // 2 if fp4 else width, 128 // lines.element_size()]
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * lines.element_size())
+    # The average over a block's threads: consumers get what the loaders give up. An SM holds two blocks if one consumer
+    # leaves it at 80, or two at 64.
+    registers = 128 // tiling.blocks if consumers == 2 else 112 if not tiling.swapped else 80 if widen else 64
     _multiply[(min(items, multiprocessors(out.values.device) * tiling.blocks),)](
         describe(x.values, tiling.rows, 8 * vector) if x_by_tma else x.values,
         x.scales,
-        TensorDescriptor.from_tensor(weight.values.view(-1, k), [width, 8 * vector], layout),
+        TensorDescriptor.from_tensor(lines, box, layout),
         weight.scales,
-        out.values if scatter else describe(out.values, share, 64 if mx else width),
+        out.values if scatter else describe(out.values, share, 64 if widen else width),
         out.scales,
         gate.pair_weights if gate else None,
         *(groups or (None,) * 4),
@@ -114,8 +126,7 @@ def multiply(
         x.values.stride(0) // x_vector,
         *_scale_strides(x, weight),
         plan,
-        # The average over a block's threads: consumers get what the loaders give up. Up to 80, an SM holds two blocks.
-        maxnreg=128 if consumers == 2 else 112 if not tiling.swapped else 80 if mx else 64,
+        maxnreg=registers,
         launch_pdl=True,
     )
 
@@ -166,13 +177,16 @@ def _multiply(
 def _specialize(job: Job, P: gl.constexpr) -> None:
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     SLOTS: gl.constexpr = P.stages * P.depth
-    X: gl.constexpr = gl.bfloat16 if P.mx else job.w.dtype
+    X: gl.constexpr = gl.bfloat16 if P.mx else gl.float8e4nv if P.fp4 else job.w.dtype
     ring = Ring(
         gl.allocate_shared_memory(X, [SLOTS, P.rows, 8 * P.vector], gl.NVMMASharedLayout(128, X.primitive_bitwidth)),
-        gl.allocate_shared_memory(gl.float32, [SLOTS, P.rows], FLAT),
-        gl.allocate_shared_memory(job.w.dtype, [SLOTS * P.halves, P.width, 8 * P.vector], job.w.layout),
+        # In two more slots, the warpgroups of a gated FP4 product swap their rows' largest values.
+        gl.allocate_shared_memory(gl.float32, [SLOTS + 2 * P.fp4 * P.gated, P.rows], FLAT),
+        gl.allocate_shared_memory(
+            job.w.dtype, [SLOTS * P.halves, job.w.block_shape[0], job.w.block_shape[1]], job.w.layout
+        ),
         gl.allocate_shared_memory(gl.int32, [SLOTS * P.halves, P.width], FLAT)
-        if P.mx
+        if P.widen
         else gl.allocate_shared_memory(gl.float32, [P.stages, P.depth * P.halves], FLAT),
         gl.allocate_shared_memory(gl.int64, [P.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [P.stages, 1], mbarrier.MBarrierLayout()),
@@ -212,13 +226,13 @@ def _specialize(job: Job, P: gl.constexpr) -> None:
                 (publish_rows, (job, ring, P)),
             ],
             [4, 4, 1, 1],
-            [224, 40, 24, 24],
+            [224 if P.blocks == 1 else 96, 40, 24, 24],
         )
 
 
 @jit()
 def _consume(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
-    if P.mx:
-        consume_mx(job, ring, ME, P)
+    if P.widen:
+        consume_widening(job, ring, ME, P)
     else:
         consume(job, ring, ME, P)

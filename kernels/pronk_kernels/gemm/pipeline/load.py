@@ -35,7 +35,7 @@ def load_weights(job: Job, ring: Ring, P: gl.constexpr) -> None:
         if expert >= 0:
             # A tile past N reads zeros or the next expert's rows. Those columns are never stored.
             row = expert * job.n_eights * 8 + column
-            if P.mx:
+            if P.widen:
                 words = gl.arange(0, P.width, gl.BlockedLayout([P.width // 32], [32], [1], [0]))
             elif job.w_scales is not None:
                 box, blocks = gl.arange(0, BOXES, gl.BlockedLayout([1], [32], [1], [0])), job.n_eights // 16
@@ -44,17 +44,23 @@ def load_weights(job: Job, ring: Ring, P: gl.constexpr) -> None:
             for step in range(split * steps, (split + 1) * steps):
                 full = ring.full.index(stage)
                 mbarrier.wait(ring.empty.index(stage), phase)
-                mbarrier.expect(full, BOXES * P.width * 128)
+                mbarrier.expect(full, BOXES * job.w.block_type.nbytes)
                 for i in gl.static_range(BOXES):
-                    corner = [row + i % P.halves * apart, (step * P.depth + i // P.halves) * 8 * P.vector]
+                    corner = [row + i % P.halves * apart, (step * P.depth + i // P.halves) * job.w.block_shape[1]]
+                    if P.fp4:
+                        corner = [corner[0] >> 1, corner[1]]  # two rows share a line
                     tma.async_copy_global_to_shared(job.w, corner, full, ring.w.index(stage * BOXES + i))
-                    if P.mx:  # a half past N takes the first one's
+                    if P.widen:  # a half past N takes the first one's
                         first = row + gl.where(column + apart < job.n_eights * 8, i % P.halves * apart, 0)
-                        first += (step * P.depth + i // P.halves) * job.scale_step_stride * 4
+                        k = step * P.depth + i // P.halves
+                        if P.fp4:
+                            first = ((first >> 7) * (job.k_vectors // 8) + k) * 128 + (first >> 6 & 1) * 64
+                        else:
+                            first += k * job.scale_step_stride * 4
                         target = ring.w_scales.index(stage * BOXES + i)
                         async_copy.async_copy_global_to_shared(target, job.w_scales + first + words)
                 if job.w_scales is not None:
-                    if not P.mx:
+                    if not P.widen:
                         async_copy.async_copy_global_to_shared(ring.w_scales.index(stage), scales + step * P.depth)
                     async_copy.mbarrier_arrive(full, increment_count=False)
                 stage, phase = advance(stage, phase, P)

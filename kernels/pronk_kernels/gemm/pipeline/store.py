@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from pronk_kernels.gemm.pipeline.ragged import box_of, corner_of
-from pronk_kernels.gemm.pipeline.work import Job, pairs_of
+from pronk_kernels.gemm.pipeline.work import Job, Ring, pairs_of
 from pronk_kernels.gluon import jit
 
 
@@ -22,22 +22,27 @@ def swiglu(
     gate: gl.tensor,
     up: gl.tensor,
     job: Job,
+    ring: Ring,
     tile: gl.tensor,
     count: gl.tensor,
     column: gl.tensor,
     FIRST_ROW: gl.constexpr,
+    ME: gl.constexpr,
     P: gl.constexpr,
 ) -> gl.tensor:
     """Clamped SwiGLU, times each pair's weight. For an FP8 output, stores the rows' scales and returns their codes."""
     ROWS: gl.constexpr = gl.SliceLayout(1, gate.type.layout)
     # With weights on the MMA's M side a thread holds 16 rows: too many to look up for itself.
-    row = FIRST_ROW + gl.arange(0, P.share, gl.BlockedLayout([1], [32], [4], [0]) if P.mx else ROWS)
-    weight = gl.convert_layout(gl.load(job.pair_weights + pairs_of(job, tile, row, P), row < count, 0.0), ROWS)
+    row = FIRST_ROW + gl.arange(0, P.share, gl.BlockedLayout([1], [32], [4], [0]) if P.widen else ROWS)
+    weight = gl.load(job.pair_weights + pairs_of(job, tile, row, P), row < count, 0.0)
+    if not P.fp4 or job.out_scales is None:
+        weight = gl.convert_layout(weight, ROWS)
     y = activated(gate, up, P)
     if job.out_scales is None:
         y *= weight[:, None]
     else:
-        y = quantized(y, weight, job.out_scales + (column // 128 * job.out_rows + tile * P.rows + row))
+        scales = job.out_scales + (column // 128 * job.out_rows + tile * P.rows + row)
+        y = _quantized_together(y, weight, scales, ring, ME, P) if P.fp4 else quantized(y, weight, scales)
     return y
 
 
@@ -57,6 +62,31 @@ def quantized(y: gl.tensor, weight: gl.tensor, scales: gl.tensor) -> gl.tensor:
     scale = gl.maximum(gl.max(gl.abs(y), 1), 1e-10) / 448
     gl.store(scales, scale * weight)
     return y * (1 / scale)[:, None]
+
+
+@jit()
+def _quantized_together(
+    y: gl.tensor, weight: gl.tensor, scales: gl.tensor, ring: Ring, ME: gl.constexpr, P: gl.constexpr
+) -> gl.tensor:
+    """`quantized`, where each of two warpgroups has 64 of a row's 128 columns. They swap their largest values."""
+    own = ring.x_scales.index(P.stages * P.depth + ME).slice(0, P.share)
+    other = ring.x_scales.index(P.stages * P.depth + 1 - ME).slice(0, P.share)
+    largest = gl.maximum(gl.max(gl.abs(y), 1), 1e-10)
+    own.store(largest)
+    _meet()
+    largest = gl.maximum(largest, other.load(largest.type.layout))
+    if ME == 0:
+        gl.store(scales, gl.maximum(own.load(weight.type.layout), other.load(weight.type.layout)) / 448 * weight)
+    _meet()  # before either writes again
+    return y * (448 / largest)[:, None]
+
+
+@jit()
+def _meet() -> None:
+    """A barrier for both consumer warpgroups. Triton's own are numbered from 0 to 5, and order the memory accesses."""
+    gl.thread_barrier()
+    gl.inline_asm_elementwise("barrier.sync 8, 256;", "=r", [], gl.int32, False, 1)
+    gl.thread_barrier()
 
 
 @jit()
@@ -80,8 +110,12 @@ def store(
     split: gl.tensor,
     FIRST_ROW: gl.constexpr,
     P: gl.constexpr,
+    BUFFERS: gl.constexpr = 1,
 ) -> None:
-    """Accumulators hold two neighbouring columns a thread, so they pass through `staging`, which is swizzled."""
+    """Accumulators hold two neighbouring columns a thread, so they pass through `staging`, which is swizzled.
+
+    It is one of so many `BUFFERS`, which take turns.
+    """
     values = values.to(staging.dtype)
     if P.scatter:
         row, columns = spread(staging)
@@ -92,7 +126,7 @@ def store(
         gl.store(job.out + (target * n + columns), staging.load(row.type.layout), (row < count) & (columns < n))
     else:
         # The warpgroup goes on to its next tile while TMA drains this one.
-        tma.store_wait(0)
+        tma.store_wait(BUFFERS - 1)
         gl.thread_barrier()
         staging.store(values)
         fence_async_shared()

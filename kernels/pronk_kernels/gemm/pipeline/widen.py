@@ -1,8 +1,8 @@
-"""The warpgroups that multiply by MXFP8 weights.
+"""The warpgroups that multiply by MXFP8 or FP4 weights.
 
-Hopper's tensor cores cannot scale every 32 elements. So each code is widened to bf16 in registers, with its power of
-two, which is exact. Only an MMA's M side can come from registers, so the weights always take it. Warpgroups share out
-the weights' rows, and none is widened twice.
+Hopper's tensor cores cannot scale every 32 elements. So each code is widened in registers, with its power of two, which
+is exact: MXFP8 to bf16, and FP4 to FP8. Only an MMA's M side can come from registers, so the weights always take it.
+Warpgroups share out the weights' rows, and none is widened twice.
 """
 
 from typing import Any
@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from pronk_kernels.gemm.pipeline.nibbles import sum_fp4
 from pronk_kernels.gemm.pipeline.store import new_staging, store, swiglu
 from pronk_kernels.gemm.pipeline.work import Job, Ring, advance, extent, live_rows, locate, next_item
 from pronk_kernels.gluon import arrive, jit
@@ -23,9 +24,13 @@ WIDEN = gl.constexpr(
 
 
 @jit()
-def consume_mx(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
+def consume_widening(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
     """One warpgroup, which takes the `ME`th 64 columns of each half of a tile."""
-    staging = new_staging(job, 64, P)
+    # An FP4 tile's sum can be so short that waiting for TMA between its stores would show.
+    BUFFERS: gl.constexpr = 2 if P.fp4 and P.halves == 2 and not (P.gated or P.scatter) else 1
+    staging: gl.tuple = ()
+    for _ in gl.static_range(BUFFERS):
+        staging += (new_staging(job, 64, P),)
     gdc_wait()
     gdc_launch_dependents()
     tiles, columns, steps = extent(job, P)
@@ -36,20 +41,24 @@ def consume_mx(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
         count = live_rows(job, tile, P)
         for shares in gl.static_range(1, P.rows // P.share + 1):
             if (count + P.share - 1) // P.share == shares:
-                totals, stage, phase = _sum(ring, stage, phase, steps, shares, ME, P)
+                if P.fp4:
+                    totals, stage, phase = sum_fp4(ring, stage, phase, steps, job.tiles < 0, shares, ME, P)
+                else:
+                    totals, stage, phase = _sum_mx(ring, stage, phase, steps, shares, ME, P)
                 for i in gl.static_range(shares if P.gated else shares * P.halves):
                     total, place = totals[i].permute((1, 0)), column + i // shares * P.width + ME * 64
                     if P.gated:
                         up = totals[shares + i].permute((1, 0))
-                        total = swiglu(total, up, job, tile, count, place, i * P.share, P)
-                    store(total, staging, job, tile, count, place, split, i % shares * P.share, P)
+                        total = swiglu(total, up, job, ring, tile, count, place, i * P.share, ME, P)
+                    buffer = staging[i % BUFFERS]
+                    store(total, buffer, job, tile, count, place, split, i % shares * P.share, P, BUFFERS)
         item, turn = next_item(job, ring, item, turn)
     if not P.scatter:
         tma.store_wait(0)
 
 
 @jit()
-def _sum(
+def _sum_mx(
     ring: Ring,
     stage: gl.tensor,
     phase: gl.tensor,

@@ -20,6 +20,8 @@ class Plan(Constants):
     share: int  # of them in each MMA
     consumers: int  # warpgroups
     mx: bool  # the weights are MXFP8, and x is bf16
+    fp4: bool  # the weights are FP4, and x is FP8
+    widen: bool  # either of those
     swap: bool  # weights on the MMA's M side
     halves: int  # MMAs side by side in a tile
     width: int  # rows of weights in each
@@ -27,7 +29,8 @@ class Plan(Constants):
     stages: int
     splits: int
     band: int
-    vector: int  # weights in 16 bytes
+    blocks: int  # for each SM
+    vector: int  # weights in 16 bytes; for FP4, once widened
     x_vector: int
     pairs_per_row: int  # rows of x are gathered, as pair // this. 0: they lie in the order of the tiles
     x_by_tma: bool  # otherwise threads copy it
@@ -83,6 +86,11 @@ class Ring(NamedTuple):
 def advance(stage: gl.tensor, phase: gl.tensor, P: gl.constexpr) -> Any:
     wraps = stage == P.stages - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@jit()
+def before(stage: gl.tensor, P: gl.constexpr) -> gl.tensor:
+    return gl.where(stage == 0, P.stages, stage) - 1
 
 
 @jit()
