@@ -273,6 +273,13 @@ def test_the_mxfp8_check_sees_each_part_of_the_activation(change):
     assert Check(case).error([case.ours(*case.inputs[0], form=form)]) > case.tolerance
 
 
+def test_the_fp4_layers_rival_has_the_same_weights_in_block_fp8():
+    case = small_case("moe-fp4-flash-tp4", size=1)
+    assert case.work == Work(6 * 6 * 256 * 256, 6 * 3 * 256 * (128 + 8) + 4 * 256, "fp8")
+    for arguments in case.inputs:
+        assert torch.equal(case.peers["fp8"](*arguments), case.ours(*arguments))
+
+
 def test_cublas_gets_the_same_weights_expanded(untimed):
     assert measure.measure(small_case("dense-mxfp8"))["cublas"].status == "ok"
 
@@ -453,9 +460,10 @@ def test_tilings_are_rivals_that_overrule_the_heuristic(untimed, monkeypatch):
         ("moe-glm-tp4", (128, 256)),
         ("dense-mxfp8", (128, 256)),
         ("moe-minimax-mxfp8", (128, 256)),
+        ("moe-fp4-flash-tp4", (16, 64)),
     ]:
-        tiling = "{}x{}".format(*shape)
         case = small_case(name, size=1)
+        tiling = next(each for each in case.tilings if each.startswith("{}x{}".format(*shape)))
         seen.clear()
         outcomes = measure.measure(case, {tiling: case.contenders("tilings")[tiling]})
         assert (outcomes[tiling].status, set(seen)) == ("ok", {shape})

@@ -1,7 +1,7 @@
 import pytest
 
 from pronk_engine.runner.buckets import DECODE_TOKENS, LONG_TOKENS, SHORT_TOKENS
-from pronk_kernels.gemm.tiling import H20_SMS, WIDE, tile_dense, tile_experts
+from pronk_kernels.gemm.tiling import H20_SMS, WIDE, tile_dense, tile_experts, tile_fp4_experts
 
 WARM_UP = (*DECODE_TOKENS, *SHORT_TOKENS, *LONG_TOKENS, 16384)
 
@@ -15,6 +15,7 @@ def test_warm_up_meets_every_tiling_that_a_batch_can_get(sms):
     choosers = [lambda tokens, width=width: glm(tokens, width, sms) for width in (256, 512, 2048)]
     choosers += [lambda tokens: tile_experts(8 * tokens, 32, 512, (2048, 1024), sms)]  # Granite
     choosers += [lambda tokens, w=w: tile_experts(5 * tokens, 129, w, (6144, w), sms, True) for w in (384, 768)]
+    choosers += [lambda tokens, n=n: tile_fp4_experts(6 * tokens, n, (4096, 512)) for n in (256, 384)]
     choosers += [lambda tokens, n=n: tile_dense(tokens, n, 6144, sms, True) for n in range(128, 8192, 384)]
     choosers += [lambda tokens, n=n: tile_dense(tokens, n, 12288, sms) for n in range(256, 8192, 384)]
     choosers += [lambda tokens, n=n: tile_dense(tokens, n, 4096, sms) for n in range(128, 8192, 384)]
@@ -29,6 +30,7 @@ def test_warm_up_meets_every_tiling_that_a_batch_can_get(sms):
 def test_stages_divide_k(steps):
     tilings = [tile_dense(rows, 4096, 128 * steps, 132) for rows in WARM_UP]
     tilings += [t for tokens in WARM_UP for t in tile_experts(tokens, 64, 128, (128 * steps,) * 2, 132)[:2]]
+    tilings += [t for tokens in WARM_UP for t in tile_fp4_experts(tokens, 64, (128 * steps,) * 2)[:2]]
 
     assert all(steps % (tiling.depth * tiling.splits) == 0 for tiling in tilings)
 

@@ -64,7 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
         type=lambda text: [positive(size) for size in text.split(",")],
         default=[],
         metavar="N,N",
-        help="tokens; for moe-deepseek, rows an expert; for mega, tokens a rank; "
+        help="tokens; for moe-deepseek and *-ep8, rows an expert; for mega, tokens a rank; "
         "for *-decode, sequences; for kda-prefill, tokens a sequence",
     )
     for dimension in DIMENSIONS:

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kernel_bench.case import Work
-from pronk_kernels.gemm.fp8 import FP8, Matrix
+from pronk_kernels.gemm import fp4
+from pronk_kernels.gemm.fp8 import FP8, Matrix, dequantize
 from pronk_kernels.gemm.mx import GROUP, pack_exponents
 from pronk_kernels.layout import Layout, Shape, Span, pack
 
@@ -17,6 +18,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MOST_CALLS = 32
 PAGE = 128  # as in the engine
 CODE_STD = 96  # a checkpoint's codes fill their range, up to 448
+FP4_STD = 3  # of evenly drawn codes
 EVICTING_BYTES = 4 * 60 * 2**20  # several times the largest L2 of a Hopper card
 
 
@@ -44,6 +46,29 @@ def mx_weight(*shape: int) -> Matrix:
     middle = 127 - round(math.log2(CODE_STD * k**0.5))
     exponents = torch.randint(middle - 1, middle + 2, (math.prod(rows), k // GROUP), dtype=torch.uint8, device=DEVICE)
     return Matrix(fp8_randn(*shape, std=CODE_STD), pack_exponents(exponents).unflatten(0, rows))
+
+
+def fp4_weight(experts: int, n: int, k: int) -> Matrix:
+    """The same in FP4, for a stack."""
+    middle = 127 - round(math.log2(FP4_STD * k**0.5))
+    codes = torch.randint(256, (experts * n, k // 2), dtype=torch.uint8, device=DEVICE)
+    exponents = torch.randint(middle - 1, middle + 2, (experts * n, k // GROUP), dtype=torch.uint8, device=DEVICE)
+    return Matrix(*(each.unflatten(0, (experts, n)) for each in fp4.pack(codes, exponents)))
+
+
+def as_block_fp8(weight: Matrix) -> Matrix:
+    """Exactly the values of an `fp4_weight`."""
+    assert weight.scales is not None
+    (experts, n, _), k = weight.values.shape, weight.k
+    codes = torch.empty(experts, n, k, dtype=FP8, device=DEVICE)
+    scales = torch.empty(experts, n // 128, k // 128, device=DEVICE)
+    tensors = codes, scales, weight.values, weight.scales
+    for part, part_scales, *packed in zip(*(each.split(8) for each in tensors), strict=True):
+        values = dequantize(Matrix(*packed))
+        scale = values.max() / 384  # a power of two, since the largest code is 6
+        part.copy_(values / scale)
+        part_scales.fill_(scale)
+    return Matrix(codes, scales)
 
 
 def require_blocks(**widths: int) -> None:

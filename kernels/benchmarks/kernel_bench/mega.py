@@ -95,7 +95,7 @@ def build(tokens: int, most_calls: int, hidden: int, width: int, experts: int, t
     def alone(layer: Contender) -> Contender:
         return lambda *inputs: layer(*inputs[:-1])
 
-    weights = moe.layer_weights(False, hidden, width, experts)
+    weights = moe.layer_weights("fp8", hidden, width, experts)
     torch.manual_seed(1)
     scenes = [Scene.draw(tokens, hidden, experts, top_k, ranks)]
     scenes += [Scene.draw(tokens, hidden, experts, top_k, ranks) for _ in range(count_calls(work(), most_calls) - 1)]

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from kernel_bench.case import Contender
 from pronk_kernels.gemm.tiling import (
+    FP4_EXPERTS,
+    FP4_UNSORTED,
     LADDER,
     MEGA,
     MX_EXPERTS,
@@ -22,6 +24,9 @@ from pronk_kernels.gemm.tiling import (
     ExpertTiling,
     Tiling,
 )
+
+# Beside those that the heuristic has.
+FP4_OTHERS = Tiling(8, 128, 2, 5, blocks=2), Tiling(16, 64, 4, 4, blocks=2), Tiling(16, 128, 4, 2, blocks=2)
 
 
 def of_dense(ours: Contender, rows: int, mx: bool = False) -> dict[str, Contender]:
@@ -41,6 +46,23 @@ def of_experts(ours: Contender, pairs: int, experts: int, mx: bool = False) -> d
     tilings = unsorted if pairs <= experts else {}
     ladder = [each for _, each in MX_EXPERTS] if mx else [*NARROW, WIDE]
     tilings |= {_name(each): ExpertTiling(each, each) for each in ladder}
+    return {name: force(tiling) for name, tiling in tilings.items()}
+
+
+def of_fp4_experts(ours: Contender, pairs: int, experts: int) -> dict[str, Contender]:
+    """Those near the size. A name ends in the depth of a stage, or in the first product's splits."""
+
+    def force(tiling: ExpertTiling) -> Contender:
+        return partial(_forced, ours, "moe.experts.tile_fp4_experts", lambda *sizes: tiling.fit(sizes[2]))
+
+    rows, ladder = pairs / experts, [each for _, each in FP4_EXPERTS]
+    near = [each for each in (*FP4_OTHERS, *ladder) if min(rows / 2, 64) <= each.rows <= max(16, 8 * rows)]
+    tilings = {f"{_name(each)}d{each.depth}": ExpertTiling(each, each) for each in near}
+    if rows <= 2:
+        tilings[f"{_name(ladder[0])}s2"] = ExpertTiling(ladder[0]._replace(splits=2), ladder[0])
+    if rows <= 1 / 4:
+        for splits in (1, 2, 4):
+            tilings[f"unsorted-s{splits}"] = FP4_UNSORTED._replace(first=FP4_UNSORTED.first._replace(splits=splits))
     return {name: force(tiling) for name, tiling in tilings.items()}
 
 

@@ -46,6 +46,8 @@ def pack(codes: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
             f"FP4 needs sides that are multiples of 128 and an exponent for each {GROUP} codes, "
             f"not {n} x {k} with {tuple(exponents.shape)}"
         )
+    if not codes.dtype == exponents.dtype == torch.uint8:
+        raise ValueError(f"FP4 codes and exponents must be viewed as uint8, not {codes.dtype} and {exponents.dtype}")
     values, scales = codes.new_empty(codes.shape), codes.new_empty(n, k // 128, dtype=torch.int32)
     if codes.is_meta:
         return values, scales
