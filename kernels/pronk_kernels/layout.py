@@ -1,7 +1,7 @@
 """Where a flat batch's tokens sit: in their sequences, in the paged cache and in slots."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -159,6 +159,13 @@ class Layout:
     @property
     def tiles(self) -> int:
         return self.tile_seqs.shape[0]
+
+    def ahead(self, count: int) -> "Layout":
+        """Each sequence `count` positions on, with no snapshots. It has no pages there, so only slots are right."""
+        if not count:
+            return self
+        none = torch.zeros_like(self.snapshot_slots)
+        return replace(self, positions=self.positions + count, lengths=self.lengths + count, snapshot_slots=none)
 
     @cached_property
     def spans(self) -> list[Span]:

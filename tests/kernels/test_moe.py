@@ -28,6 +28,20 @@ def test_route(tokens, n, top_k, glm):
     assert error(got.weights, want.weights) < 1e-5
 
 
+@pytest.mark.parametrize("hashed", [False, True])
+@pytest.mark.parametrize(("tokens", "n"), [(4, 11), real(500, 384)])
+def test_route_by_the_root_of_a_softplus(tokens, n, hashed):
+    logits = (torch.rand(tokens, 1, n, device=DEVICE).argsort() / n - 0.5) * 4
+    logits[0] -= 20  # where 1 + exp(logit) is 1
+    table, ids = torch.rand(9, n, device=DEVICE).topk(6).indices.int(), torch.randint(9, (tokens,), device=DEVICE).int()
+    router = Router(6, None if hashed else logits.new_zeros(n), 1.5, True, root=True, table=table if hashed else None)
+
+    got, want = (run(logits, router, live(tokens, 1), ids) for run in (route.kernel, route.reference))
+
+    assert torch.equal(got.experts, want.experts)
+    assert error(got.weights, want.weights) < 1e-5
+
+
 def test_a_logit_may_be_a_sum_of_terms_and_parts():
     logits = (torch.rand(5, 1, 128, device=DEVICE).argsort() / 128 - 0.5) * 4
     other, router = randn(5, 1, 128, dtype=torch.float32), Router(4, torch.zeros(128, device=DEVICE), 2.0, True)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pronk_kernels.attention import masked
-from pronk_kernels.attention.gathered.launch import gather
+from pronk_kernels.attention.gathered.launch import Listing, gather
 from pronk_kernels.attention.latents import latents_at, read_latents
 from pronk_kernels.attention.masks import mask_keys
 from pronk_kernels.gemm.by_head import by_head
@@ -45,7 +45,7 @@ def attend_pools(q: Tensor, cache: Matrix, pools: Tensor, positions: Tensor, poo
     Returns [tokens, heads, 512].
     """
     assert pool > 1  # which is how `gather` tells positions from lengths
-    return gather(q, cache, pools, positions, pool, scale)
+    return gather(q, cache, Listing(pools, positions, pool), scale)
 
 
 def absorbed_mla(

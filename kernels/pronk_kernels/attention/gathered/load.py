@@ -25,6 +25,7 @@ from pronk_kernels.gluon import arrive, jit
 
 VALUES = gl.constexpr(gl.BlockedLayout([4, 8], [4, 8], [4, 1], [1, 0]))
 CODES = gl.constexpr(gl.BlockedLayout([4, 2], [2, 16], [4, 1], [1, 0]))
+HALF_CODES = gl.constexpr(gl.BlockedLayout([4, 1], [2, 16], [4, 1], [1, 0]))
 WORDS = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32))
 # Four codes, times a pair of gains. Spread to 16 bits with its sign and shifted, a code is its value / 2^120 in bf16.
 WIDEN = gl.constexpr(
@@ -137,28 +138,55 @@ def _widen(job: Job, ring: Ring, indices: gl.tensor, entries: gl.tensor, turn: g
     """An item's FP8 rows. They pass through registers, one stage arriving while the one before is widened."""
     row, live = _rows(_indices(indices, 0, entries, 16, P), entries, CODES, P)
     index, scales = _indices(indices, ROWS, entries, 16, P), gl.load(job.row_scales + row, live, 0.0)
-    codes = [_codes(job, row, live, part) for part in (0, 1, 2, 3)]
+    codes = _codes(job, row, live, P)
     for first in range(ROWS, gl.maximum(entries, 1) + ROWS, ROWS):
         turn += 1
         gains = ((scales * 2.0**120).to(gl.uint32, bitcast=True) >> 16) * 0x10001
         bits = _bits(live)
         row, live = _rows(index, entries - first, CODES, P)
         index, scales = _indices(indices, first + ROWS, entries, 16, P), gl.load(job.row_scales + row, live, 0.0)
-        following = [_codes(job, row, live, part) for part in (0, 1, 2, 3)]
+        following = _codes(job, row, live, P)
         wait(ring.empty, turn - P.stages, P)
         for part in gl.static_range(4):
-            low, high = gl.inline_asm_elementwise(
-                WIDEN, "=r,=r,r,r", [codes[part], gains], (gl.int32, gl.int32), True, 1
-            )
             tile = ring.tiles.index(stage_of(turn, P) * 4 + part)._reinterpret(gl.int32, [ROWS, QUARTER // 2], WORDS)
-            tile.store(gl.join(low, high).reshape(tile.shape))
+            if P.packed and part == 3:
+                tile.slice(0, QUARTER // 4, 1).store(_widened(codes[3], _halved(gains)))
+                tile.slice(QUARTER // 4, QUARTER // 4, 1).store(codes[4])
+            else:
+                tile.store(_widened(codes[part], gains))
         _mark(ring, bits, turn, P)
         _publish(ring, turn, P)
         codes = following
 
 
 @jit()
-def _codes(job: Job, row: gl.tensor, live: gl.tensor, PART: gl.constexpr) -> gl.tensor:
-    """A quarter's codes, four to a word: as bytes, each would take a register."""
-    word = PART * QUARTER // 4 + gl.arange(0, QUARTER // 4, gl.SliceLayout(0, row.type.layout))[None, :]
-    return gl.load(job.rows + row * QUARTER + word, live, 0)
+def _widened(codes: gl.tensor, gains: gl.tensor) -> gl.tensor:
+    low, high = gl.inline_asm_elementwise(WIDEN, "=r,=r,r,r", [codes, gains], (gl.int32, gl.int32), True, 1)
+    return gl.join(low, high).reshape((ROWS, 2 * codes.shape[1]))
+
+
+@jit()
+def _codes(job: Job, row: gl.tensor, live: gl.tensor, P: gl.constexpr) -> gl.tuple:
+    """Each quarter's codes, four to a word: as bytes, each would take a register.
+
+    A packed row's last quarter has half as many, and a fifth part has its bf16 pairs.
+    """
+    first = job.rows + row * (QUARTER + 16 * P.packed)
+    codes: gl.tuple = ()
+    for part in gl.static_range(3):
+        codes += (_words(first + part * QUARTER // 4, live, QUARTER // 4),)
+    if P.packed:
+        codes += (_words(_halved(first) + 3 * QUARTER // 4, _halved(live), QUARTER // 8),)
+    codes += (_words(first + (3 * QUARTER // 4 + 16 * P.packed), live, QUARTER // 4),)
+    return codes
+
+
+@jit()
+def _words(first: gl.tensor, live: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    return gl.load(first + gl.arange(0, COUNT, gl.SliceLayout(0, first.type.layout))[None, :], live, 0)
+
+
+@jit()
+def _halved(column: gl.tensor) -> gl.tensor:
+    """A value for each row, to go with half a quarter's codes."""
+    return gl.convert_layout(column, HALF_CODES, assert_trivial=True)

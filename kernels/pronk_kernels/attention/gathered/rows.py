@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pronk_kernels.attention.gathered.launch import gather
+from pronk_kernels.attention.gathered.launch import Listing, gather
 from pronk_kernels.attention.gathered.work import DIM
 from pronk_kernels.gemm.fp8 import Matrix
 from pronk_kernels.op import op
@@ -20,7 +20,7 @@ def attend_rows_reference(q: Tensor, rows: Tensor, indices: Tensor, scale: float
 
 @op(reference=attend_rows_reference)
 def attend_rows(q: Tensor, rows: Tensor, indices: Tensor, scale: float, lengths: Tensor | None) -> Tensor:
-    return gather(q, Matrix(rows), indices, lengths, 1, scale)
+    return gather(q, Matrix(rows), Listing(indices, lengths), scale)
 
 
 def sparse_attention(q: Tensor, rows: Tensor, indices: Tensor, scale: float, lengths: Tensor | None = None) -> Tensor:

@@ -24,6 +24,8 @@ class Plan(Constants):
     heads: int  # of an item
     groups: int  # of that many heads in a token
     pool: int  # adjacent rows that an index stands for
+    run: int  # tokens that a row stands for, if not 0
+    packed: bool  # FP8 rows end in 64 bf16 channels, as `compressed/entries.py` lays them out
     swap: bool  # rows on the MMAs' left side, heads on the right
     stages: int
     direct: bool  # there is room for two queries. Otherwise each passes through a stage, on its way to the one place
@@ -36,6 +38,7 @@ class Job(NamedTuple):
     row_scales: gl.tensor
     indices: gl.tensor
     lengths: gl.tensor
+    owners: gl.tensor
     out: gl.tensor  # [items, heads, dim]
     log_masses: gl.tensor  # [items, heads], if there are splits
     ticket: gl.tensor
@@ -67,8 +70,11 @@ def locate(job: Job, item: gl.tensor, P: gl.constexpr) -> Any:
     token = (item.to(gl.uint32) // P.groups).to(gl.int32)
     if job.log_masses is not None:
         token, split = token // job.splits, token % job.splits
-    indices, entries = job.indices + token.to(gl.int64) * job.width, job.width
-    if P.pool > 1:
+    owner = token if job.owners is None else gl.load(job.owners + token)
+    indices, entries = job.indices + owner.to(gl.int64) * job.width, job.width
+    if P.run > 0:  # a selection's last entry is an unfinished run
+        entries = gl.minimum((gl.load(job.lengths + token) + 1) // P.run, job.width - (job.owners is None))
+    elif P.pool > 1:
         length = gl.load(job.lengths + token) + 1
         entries = gl.minimum(length, (job.width - 1) * P.pool + length % P.pool)
     elif job.lengths is not None:
