@@ -65,6 +65,14 @@ def glm(fp8=True, **sizes):
     return config
 
 
+def deepseek(preset="flash", experts="fp4", **sizes):
+    """DeepSeek-V4 with some sizes changed. Its `experts` are "fp4" or "fp8", or None if nothing is quantised."""
+    config = copy.deepcopy(PRESETS[f"deepseek-v4-{preset}"]) | {"expert_dtype": experts} | sizes
+    if not experts:
+        del config["quantization_config"], config["expert_dtype"]
+    return config
+
+
 def minimax(fp8=True, dense=1, sparse=None, **sizes):
     """MiniMax-M3 with some sizes changed, and a token vision tower. Only the first `dense` layers are dense.
 

@@ -39,9 +39,12 @@ class Cache:
         self._slotted: list[Store] = []
 
     def paged(self, *shape: int, every: int = 1, dtype: torch.dtype | None = None) -> Store:
-        """One row of `shape` for `every` tokens. Its data is [pages, page_size / every, *shape], contiguous."""
-        assert self.page_size % every == 0
-        self._paged.append(Store((self.page_size // every, *shape), dtype or self.dtype))
+        """One row of `shape` for `every` tokens. Its data is [pages, page_size / every, *shape], contiguous.
+
+        A page of fewer tokens than that has one row.
+        """
+        assert self.page_size % every == 0 or every % self.page_size == 0
+        self._paged.append(Store((max(1, self.page_size // every), *shape), dtype or self.dtype))
         return self._paged[-1]
 
     def slot(self, *shape: int, dtype: torch.dtype | None = None) -> Store:

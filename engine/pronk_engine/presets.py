@@ -3,7 +3,58 @@
 from pathlib import Path
 from typing import Any
 
+_DEEPSEEK_V4_FLASH: dict[str, Any] = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "expert_dtype": "fp4",
+    "vocab_size": 129_280,
+    "max_position_embeddings": 1_048_576,
+    "eos_token_id": 1,
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "sliding_window": 128,
+    "rope_theta": 10_000,
+    "compress_rope_theta": 160_000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 16,
+        "original_max_position_embeddings": 65_536,
+        "beta_fast": 32,
+        "beta_slow": 1,
+    },
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 6,
+    "num_hash_layers": 3,
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 10.0,
+}
 PRESETS: dict[str, dict[str, Any]] = {
+    "deepseek-v4-flash": _DEEPSEEK_V4_FLASH,
+    "deepseek-v4-pro": _DEEPSEEK_V4_FLASH
+    | {
+        "hidden_size": 7168,
+        "num_hidden_layers": 61,
+        "compress_ratios": [128, 128, *[4, 128] * 29, 4],
+        "num_attention_heads": 128,
+        "q_lora_rank": 1536,
+        "o_groups": 16,
+        "index_topk": 1024,
+        "moe_intermediate_size": 3072,
+        "n_routed_experts": 384,
+        "routed_scaling_factor": 2.5,
+    },
     "glm-5.3-flash": {
         "architectures": ["Glm5NextForConditionalGeneration"],
         "model_type": "glm5_next",

@@ -15,6 +15,8 @@ from tests import releases
 GLM_FP8 = r"(gate|up|down|q_a|q_b)_proj|kv_a_proj|layers\.3\.self_attn\.o_proj"
 MINIMAX_FP8 = r"^language_model\..*(_proj|\.w[123])\.weight"
 MINIMAX_FLOAT32 = r"block_sparse_moe\.(gate\.weight|e_score_correction_bias)"
+DEEPSEEK_FP8 = r"\.(wq_[ab]|attn\.wkv|wo_[ab]|w[123]|[eh]_proj)\.weight"
+DEEPSEEK_FLOAT32 = r"hc_|attn_sink|\.ape|gate\.bias"
 # In a model that counts, the next number always leads, but with a probability well short of 1.
 EMBEDDING_LENGTH, HIGHEST_LOGIT = 32, 7
 
@@ -76,6 +78,33 @@ def tiny_minimax(hidden=128, heads=8, kv_heads=4, dim=32, width=64, block=8, top
     return releases.minimax(fp8=False, sparse=selection | (sparse or {}), **defaults | sizes)
 
 
+def tiny_deepseek(hidden=128, heads=4, groups=2, dim=64, rotary=16, width=64, ratios=(0, 4, 128, 4), **sizes):
+    """Selection drops entries from position 35 on. With fewer index heads, scores would tie at zero."""
+    defaults = {
+        "vocab_size": 511,
+        "max_position_embeddings": 512,
+        "hidden_size": hidden,
+        "num_hidden_layers": len(ratios),
+        "compress_ratios": list(ratios),
+        "num_attention_heads": heads,
+        "head_dim": dim,
+        "qk_rope_head_dim": rotary,
+        "q_lora_rank": 128,
+        "o_groups": groups,
+        "o_lora_rank": 128,
+        "sliding_window": 32,
+        "index_n_heads": 32,
+        "index_head_dim": 32,
+        "index_topk": 8,
+        "moe_intermediate_size": width,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "num_hash_layers": 1,
+        "swiglu_limit": 1.0,
+    }
+    return releases.deepseek(experts=None, **defaults | sizes)
+
+
 def _is_minimax(raw):
     return raw["model_type"] == "minimax_m3_vl"
 
@@ -90,7 +119,9 @@ def write_checkpoint(folder, raw, device="cpu"):
     with torch.device(device):
         model = _auto_class(raw).from_config(AutoConfig.for_model(**copy.deepcopy(raw)))
     for tensor in model.state_dict().values():
-        if tensor.ndim > 1:
+        if not tensor.is_floating_point():  # a routing table
+            tensor.copy_(torch.rand(len(tensor), raw["n_routed_experts"]).topk(tensor.shape[1]).indices)
+        elif tensor.ndim > 1:
             tensor.normal_(std=tensor.shape[-1] ** -0.5)
         else:
             tensor += 0.1 * torch.randn_like(tensor)
@@ -98,7 +129,18 @@ def write_checkpoint(folder, raw, device="cpu"):
     (folder / "config.json").write_text(json.dumps(raw))
     if _is_minimax(raw):
         _as_minimax_stores_it(folder)
+    if raw["model_type"] == "deepseek_v4":
+        _as_deepseek_stores_it(folder)
     return folder
+
+
+def _as_deepseek_stores_it(folder):
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        name = name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+        wide = re.search(DEEPSEEK_FLOAT32, name)
+        tensors[name.replace(".attn.norm.", ".attn.kv_norm.")] = tensor.float() if wide else tensor
+    _rewrite(folder, tensors)
 
 
 def _as_minimax_stores_it(folder):
@@ -154,6 +196,22 @@ def write_drafting_twin(plain, folder, accepts=None):
     return folder
 
 
+def write_mtp_twin(plain, folder):
+    """Copies a DeepSeek checkpoint and adds a random MTP layer. Its block is also left in `block`, as a whole model."""
+    raw = json.loads((plain / "config.json").read_text())
+    block = write_checkpoint(
+        folder / "block", raw | {"num_hidden_layers": 1, "compress_ratios": [0], "num_hash_layers": 0}
+    )
+    hidden, own = raw["hidden_size"], load_file(block / "model.safetensors")
+    layer = {name.removeprefix("layers.0."): own[name] for name in own if not name.startswith(("embed", "head"))}
+    for name in "eh":
+        layer[f"{name}norm.weight"] = (1 + 0.1 * torch.randn(hidden)).bfloat16()
+        layer[f"{name}_proj.weight"] = (torch.randn(hidden, hidden) / hidden**0.5).bfloat16()
+    _rewrite(folder, load_file(plain / "model.safetensors") | {f"mtp.0.{name}": layer[name] for name in layer})
+    (folder / "config.json").write_text(json.dumps(raw))
+    return folder
+
+
 def _block_fp8(tensor):
     """Codes, scales as stored, and each code's scale. Powers of two, so that the twin is exact in bf16."""
     least = (tensor.abs().max().float() / 448).log2().ceil()
@@ -169,6 +227,40 @@ def _mxfp8(tensor):
     powers = least + torch.randint_like(least, 3)
     spread = powers.exp2().repeat_interleave(32, 1)
     return (tensor / spread).to(torch.float8_e4m3fn), (powers + 127).to(torch.uint8), spread
+
+
+def _fp4(tensor):
+    """Two codes a byte, an E8M0 scale for each row and 32 columns, and the values that they stand for."""
+    groups = tensor.float().unflatten(1, (-1, 32))
+    scales = ((groups.abs().amax(2, keepdim=True) / 6).log2().ceil() + (torch.rand_like(groups[..., :1]) < 0.3)).exp2()
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=tensor.device)
+    nearest = torch.bucketize(groups.abs() / scales, (magnitudes[1:] + magnitudes[:-1]) / 2)
+    codes = (nearest + 8 * (groups < 0)).flatten(1).to(torch.uint8)
+    values = (magnitudes[nearest] * scales).copysign(groups).flatten(1)
+    return (codes[:, ::2] + 16 * codes[:, 1::2]).view(torch.int8), scales[..., 0].to(torch.float8_e8m0fnu), values
+
+
+def write_deepseek_twin(plain, folder, experts, device="cpu"):
+    """`write_fp8_twin` for DeepSeek-V4. With "fp8" `experts`, like the repacks: F32 scales, and `wo_a` in bf16."""
+    tensors, stored = load_file(plain / "model.safetensors"), {}
+    for name, tensor in tensors.items():
+        if not re.search(DEEPSEEK_FP8, name) or (experts == "fp8" and "wo_a" in name):
+            stored[name] = tensor.clone()
+            continue
+        if experts == "fp4" and ".experts." in name:
+            codes, scales, values = _fp4(tensor.to(device))
+        else:
+            codes, scales, spread = _block_fp8(tensor.to(device))
+            scales, values = scales.to(torch.float8_e8m0fnu) if experts == "fp4" else scales, codes.float() * spread
+        stored[name], stored[name.replace(".weight", ".scale")] = codes.cpu(), scales.cpu()
+        tensors[name] = values.bfloat16().cpu()
+    _rewrite(plain, tensors)
+    folder.mkdir()
+    _rewrite(folder, stored)
+    raw = json.loads((plain / "config.json").read_text())
+    raw["quantization_config"] = releases.deepseek()["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(raw | ({"model_type": "deepseek_ref"} if experts == "fp8" else {})))
+    return folder
 
 
 def write_fp8_twin(plain, folder, device="cpu"):
@@ -199,7 +291,26 @@ def write_fp8_twin(plain, folder, device="cpu"):
 
 def load_reference(folder, dtype=torch.float32, device="cpu"):
     raw = json.loads((folder / "config.json").read_text())
+    if raw["model_type"] == "deepseek_v4" and dtype != torch.float32:  # transformers 5.17 would mix types, and fail
+        model = load_reference(folder, device=device)
+        for weight in model.parameters():
+            weight.data = weight.data.to(dtype)
+        return model
     return _auto_class(raw).from_pretrained(folder, dtype=dtype, experts_implementation="eager").to(device)
+
+
+def pack_entries(model):
+    """Makes transformers' DeepSeek round its compressed entries as a packed cache does."""
+
+    def pack(module, inputs, outputs):
+        still, turned = outputs[0].float().tensor_split([-model.config.qk_rope_head_dim], -1)
+        scales = (still.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+        rounded = torch.cat([(still / scales).to(torch.float8_e4m3fn).float() * scales, turned.bfloat16()], -1)
+        return rounded.to(outputs[0].dtype), *outputs[1:]
+
+    for layer in model.model.layers:
+        if layer.self_attn.compressor:
+            layer.self_attn.compressor.register_forward_hook(pack)
 
 
 class Fp8Blocks(TorchFunctionMode):

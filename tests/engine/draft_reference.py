@@ -1,6 +1,6 @@
-"""GLM's draft (MTP) layer in plain float32 torch, with no cache, and a spy on what the engine's gives.
+"""The draft (MTP) layers in plain float32 torch, with no cache, and a spy on what the engine's give.
 
-transformers drops this layer, so it only supplies the model's own output.
+transformers drops these layers, so it only supplies the model's own output, and DeepSeek's block.
 """
 
 import functools
@@ -124,6 +124,47 @@ class DraftReference:
         limit = self.config.swiglu_limit
         gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
         return self.linear(F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit), f"{name}.down_proj")
+
+
+class StreamsReference(DraftReference):
+    """For `write_mtp_twin`."""
+
+    def __init__(self, folder):
+        self.model, self.block = load_reference(folder), load_reference(folder / "block").model
+        self.config, self.outputs = self.model.config, functools.cache(self._outputs)
+        self.tensors = {
+            name.removeprefix("mtp.0.").removesuffix(".weight"): tensor.float()
+            for name, tensor in load_file(folder / "model.safetensors").items()
+        }
+
+    @torch.no_grad()
+    def _outputs(self, *tokens):
+        return self.run(self.model.model, tokens[:-1])[0]
+
+    @staticmethod
+    def run(body, tokens, streams=None):
+        """The head's input and the last streams. Any `streams` take the place of the first."""
+        last = []
+        with (
+            body.layers[0].register_forward_pre_hook(lambda _, args: args if streams is None else (streams[None],)),
+            body.hc_head.register_forward_pre_hook(lambda _, args: last.append(args[0][0])),
+        ):
+            return body(torch.tensor([tokens]), use_cache=False).last_hidden_state[0], last[0]
+
+    @torch.no_grad()
+    def logits(self, tokens, known, drafts):
+        true, rows = self.join(self.run(self.model.model, tokens[:-1])[1], torch.tensor(tokens[1:])), []
+        for count, own in zip(known, drafts, strict=True):
+            inputs = true[: count - 1]
+            for draft in own:
+                outputs, streams = self.run(self.block, [0] * len(inputs), inputs)
+                rows.append(self.model.lm_head(outputs[-1]))
+                inputs = torch.cat([inputs, self.join(streams[-1:], torch.tensor([draft]))])
+        return torch.stack(rows)
+
+    def join(self, hidden, tokens):
+        embedded = self.linear(self.norm(self.model.get_input_embeddings()(tokens), "enorm"), "e_proj")
+        return self.linear(self.norm(hidden, "hnorm"), "h_proj") + embedded[:, None]
 
 
 class DraftSpy:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from pronk_engine import SamplingParams
-from pronk_engine.layers import mlp
+from pronk_engine.layers import compressed, mlp
 from pronk_engine.models import glm, minimax
 from pronk_engine.runner.runner import Runner
 from pronk_engine.step import Admission, Chunk, Step
@@ -26,11 +26,14 @@ from tests.engine.checkpoints import (
     GLM_FP8,
     Fp8Blocks,
     load_reference,
+    pack_entries,
     random_tokens,
     reference_logprobs,
+    tiny_deepseek,
     tiny_glm,
     tiny_minimax,
     write_checkpoint,
+    write_deepseek_twin,
     write_fp8_twin,
 )
 from tests.engine.in_process import make_runner
@@ -43,6 +46,15 @@ WIDE_GLM = releases.glm(
 WIDE_MINIMAX = releases.minimax(
     fp8=False, num_hidden_layers=2, num_local_experts=8, vocab_size=16384, bos_token_id=0, eos_token_id=1
 )
+WIDE_DEEPSEEK = releases.deepseek(
+    experts=None,
+    num_hidden_layers=3,
+    compress_ratios=[0, 4, 128],
+    num_hash_layers=1,
+    n_routed_experts=16,
+    vocab_size=16384,
+)
+DEEPSEEK_FP8_INPUTS = r"q_[ab]_proj|self_attn\.kv_proj|o_b_proj|experts\."  # by transformers' names
 
 
 class Choices(TorchFunctionMode):
@@ -69,7 +81,8 @@ class Forced:
     """Stands in for our routing and selection, for one sequence on pages 1, 2, 3..."""
 
     def __init__(self, choices, config):
-        top_k, budget = getattr(config, "num_experts_per_tok", 0), getattr(config, "index_topk", 0) // 4
+        top_k, budget = getattr(config, "num_experts_per_tok", 0), getattr(config, "index_topk", 0)
+        budget //= getattr(config, "index_kpool", 1)
         self.experts = [c for c in choices if c.ndim == 2 and c.shape[1] == top_k]
         self.pools = [c[0] for c in choices if c.ndim == 3 and c.shape[2] == budget]
         self.blocks = [c[0].transpose(0, 1) for c in choices if c.ndim == 4]
@@ -79,7 +92,9 @@ class Forced:
         self.start, self.count = start, count
         self.layers = [(c[start : start + count] for c in kind) for kind in (self.experts, self.pools, self.blocks)]
 
-    def route(self, logits, router, live):
+    def route(self, logits, router, live, ids):
+        if router.table is not None:
+            return route(logits, router, live, ids)
         chosen = next(self.layers[0])
         self.agreement.append(shared(route(logits, router, live).experts, chosen))
         logits, router = logits.unflatten(2, (router.terms, -1)).sum((1, 2)), router._replace(terms=1)
@@ -139,14 +154,20 @@ def our_logprobs(runner, tokens, forced):
         pytest.param(tiny_minimax(block=16, top=8, layers=2), True, "cpu", 400, id="tiny-minimax-mxfp8"),
         pytest.param(WIDE_MINIMAX, False, "cuda", 4200, id="minimax-bf16", marks=pytest.mark.gpu),
         pytest.param(WIDE_MINIMAX, True, "cuda", 4200, id="minimax-mxfp8", marks=pytest.mark.gpu),
+        pytest.param(tiny_deepseek(ratios=(4, 128)), False, "cpu", 300, id="tiny-deepseek"),
+        pytest.param(WIDE_DEEPSEEK, False, "cuda", 3000, id="deepseek-bf16", marks=pytest.mark.gpu),
+        pytest.param(WIDE_DEEPSEEK, "fp4", "cuda", 3000, id="deepseek-fp4", marks=pytest.mark.gpu),
+        pytest.param(WIDE_DEEPSEEK, "fp8", "cuda", 3000, id="deepseek-fp8", marks=pytest.mark.gpu),
         real(releases.SMOLLM2, False, "cuda", 1500),
         real(releases.GRANITE, False, "cuda", 1500),
     ],
 )
 def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
     folder = plain = write_checkpoint(tmp_path / "plain", raw, device)
+    entries = raw["model_type"] == "deepseek_v4"
     if fp8:
-        folder = write_fp8_twin(plain, tmp_path / "fp8", device)
+        twin = tmp_path / "twin"
+        folder = write_deepseek_twin(plain, twin, fp8, device) if entries else write_fp8_twin(plain, twin, device)
     tokens = random_tokens(length)
     model = load_reference(plain, torch.float32, device)
     with Choices() as choices:
@@ -154,14 +175,17 @@ def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
     model = load_reference(plain, torch.bfloat16, device)
     blocks = raw["model_type"] == "minimax_m3_vl"
     fp8_inputs = fp8 and not blocks  # MXFP8 weights take bf16 activations
-    quantised = [weight for name, weight in model.named_parameters() if fp8_inputs and re.search(GLM_FP8, name)]
+    names = DEEPSEEK_FP8_INPUTS if entries else GLM_FP8
+    quantised = [weight for name, weight in model.named_parameters() if fp8_inputs and re.search(names, name)]
     latents = [module for name, module in model.named_modules() if name.endswith("kv_a_layernorm")]
     limits = {"max_num_seqs": 1, "max_model_len": length, "num_gpu_blocks_override": 64}
     monkeypatch.setattr(Runner, "_compile", lambda self, progress: 0)  # of all its buckets, three are used
 
-    for cache in ("auto", "fp8") if latents or blocks else ("auto",):
+    for cache in ("auto", "fp8") if latents or blocks or entries else ("auto",):
         for module in latents if cache == "fp8" else ():
             module.register_forward_hook(round_rows_to_fp8)
+        if entries and cache == "fp8":
+            pack_entries(model)
         rounding = Fp8Blocks() if blocks and cache == "fp8" else None
         with Choices(choices.made, quantised), rounding or nullcontext():
             theirs = reference_logprobs(model, tokens)
@@ -173,6 +197,7 @@ def test_error_against_float32(raw, fp8, device, length, tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(mlp, "route", forced.route)
             patch.setattr(glm, "select_pools", forced.select_pools)
+            patch.setattr(compressed, "select_pools", forced.select_pools)
             patch.setattr(minimax, "select_blocks", forced.select_blocks)
             ours = our_logprobs(runner, tokens, forced)
         del runner

@@ -1,4 +1,4 @@
-"""GLM's draft layer against a plain torch version, on steps that are written by hand. And its loading."""
+"""The draft layers against plain torch versions, on steps that are written by hand. And their loading."""
 
 import json
 from itertools import count
@@ -12,27 +12,37 @@ from pronk_engine.parallel.group import Group
 from pronk_engine.runner.loading import rehearse
 from pronk_engine.step import Admission, Chunk, Step
 from tests import releases
-from tests.engine.checkpoints import random_tokens, tiny_glm, tiny_minimax, write_checkpoint, write_drafting_twin
-from tests.engine.draft_reference import DraftReference, DraftSpy
+from tests.engine.checkpoints import (
+    random_tokens,
+    tiny_deepseek,
+    tiny_glm,
+    tiny_minimax,
+    write_checkpoint,
+    write_drafting_twin,
+    write_mtp_twin,
+)
+from tests.engine.draft_reference import DraftReference, DraftSpy, StreamsReference
 from tests.engine.in_process import ThreadRanks, make_runner
 from tests.engine.test_loading import H200, Table, release_files
 
 VOCAB, PAGE, SNAPSHOT = 511, 16, 4
 
 
-@pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("plain"), tiny_glm(layers=4))
+@pytest.fixture(scope="module", params=["glm", "deepseek"])
+def plain(request, tmp_path_factory):
+    raw = tiny_glm(layers=4) if request.param == "glm" else tiny_deepseek(ratios=(4, 128), n_routed_experts=4)
+    return write_checkpoint(tmp_path_factory.mktemp("plain") / request.param, raw)
 
 
 @pytest.fixture(scope="module")
 def folder(plain, tmp_path_factory):
-    return write_drafting_twin(plain, tmp_path_factory.mktemp("glm") / "drafting")
+    write = write_drafting_twin if plain.name == "glm" else write_mtp_twin
+    return write(plain, tmp_path_factory.mktemp("drafting") / plain.name)
 
 
 @pytest.fixture(scope="module")
 def reference(folder):
-    return DraftReference(folder)
+    return (DraftReference if folder.name == "glm" else StreamsReference)(folder)
 
 
 class Sequence:
@@ -163,8 +173,10 @@ def test_a_model_that_has_no_draft_layer_is_refused(raw, tmp_path):
         make_runner(tmp_path, num_speculative_tokens=3)
 
 
-def test_a_glm_checkpoint_without_its_draft_layer_is_refused(plain):
-    with pytest.raises(StartupError, match=r"no draft \(MTP\) layer.*layers\.4\.eh_proj.*--speculative-config"):
+def test_a_checkpoint_without_its_draft_layer_is_refused(plain):
+    with pytest.raises(
+        StartupError, match=r"no draft \(MTP\) layer.*(layers\.4\.eh|mtp\.0\.e)_proj.*--speculative-config"
+    ):
         make_runner(plain, num_speculative_tokens=3)
 
 

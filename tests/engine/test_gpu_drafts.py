@@ -39,8 +39,9 @@ def error(reference, tokens, logprobs):
     return gap(logprobs, reference.logprobs(tokens, len(logprobs)))
 
 
-def test_graphs_change_nothing_and_nothing_compiles_after_start(tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_text(json.dumps(releases.glm(num_hidden_layers=4)))
+@pytest.mark.parametrize("release", [releases.glm, releases.deepseek])
+def test_graphs_change_nothing_and_nothing_compiles_after_start(tmp_path, monkeypatch, release):
+    (tmp_path / "config.json").write_text(json.dumps(release(num_hidden_layers=4)))
     options = {"load_format": "dummy", "simulate_tp": 4, "max_num_seqs": 40, "num_gpu_blocks_override": 400}
     options |= DRAFTS | {"max_num_batched_tokens": 2048}
     batches = [[1], [2, 2500], [*range(115, 131), 5001], range(1, 40)]

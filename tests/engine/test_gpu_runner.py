@@ -6,7 +6,7 @@ import triton
 
 from pronk_engine import Engine, EngineConfig, SamplingParams
 from tests import releases
-from tests.engine.checkpoints import random_tokens, tiny_glm, write_checkpoint, write_fp8_twin
+from tests.engine.checkpoints import random_tokens, tiny_deepseek, tiny_glm, write_checkpoint, write_fp8_twin
 from tests.engine.in_process import InProcess
 
 pytestmark = pytest.mark.gpu
@@ -17,6 +17,8 @@ DUMMIES = {
     "glm-ep4": (releases.glm(num_hidden_layers=4), 4, "auto"),
     "minimax": (releases.minimax(num_hidden_layers=3), 4, "auto"),
     "minimax-tp8-fp8-cache": (releases.minimax(num_hidden_layers=3), 8, "fp8"),
+    "deepseek-flash": (releases.deepseek(num_hidden_layers=4), 4, "auto"),
+    "deepseek-pro-fp8-cache": (releases.deepseek("pro", num_hidden_layers=3, num_hash_layers=1), 8, "fp8"),
     "granite": (releases.GRANITE | {"num_hidden_layers": 2}, 1, "auto"),
 }
 # Every token takes every expert and pool, so that no rounding error can flip a choice.
@@ -28,6 +30,16 @@ SMALL_GLM = tiny_glm(
     dim=256,
     num_experts_per_tok=8,
     index_topk=2048,
+    max_position_embeddings=2048,
+)
+SMALL_DEEPSEEK = tiny_deepseek(
+    hidden=512,
+    heads=16,
+    dim=512,
+    rotary=64,
+    width=256,
+    num_experts_per_tok=8,
+    index_topk=512,
     max_position_embeddings=2048,
 )
 
@@ -63,8 +75,9 @@ def test_graphs_change_nothing_and_nothing_compiles_after_start(name, tmp_path, 
     assert run(eager=False) == run(eager=True)
 
 
-def test_batches_prefix_hits_and_preemption_agree_with_the_cpu(tmp_path):
-    folder = write_checkpoint(tmp_path, SMALL_GLM)
+@pytest.mark.parametrize("raw", [SMALL_GLM, SMALL_DEEPSEEK], ids=["glm", "deepseek"])
+def test_batches_prefix_hits_and_preemption_agree_with_the_cpu(tmp_path, raw):
+    folder = write_checkpoint(tmp_path, raw)
     gpu = InProcess(folder, device="cuda", max_num_batched_tokens=200, max_num_seqs=4, num_gpu_blocks_override=8)
     shared = random_tokens(130)
     prompts = [shared + random_tokens(length, seed=length) for length in (1, 60, 120)]

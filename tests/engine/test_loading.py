@@ -35,8 +35,9 @@ class Table:
 
     def __init__(self, path):
         def numbers(ranges):
-            bounds = [[int(end) for end in part.split("-")] for part in ranges.split(",") if part != "-"]
-            return [number for ends in bounds for number in range(ends[0], ends[-1] + 1)] or [None]
+            parts = [part.partition("/") for part in ranges.split(",") if part != "-"]
+            bounds = [([int(end) for end in ends.split("-")], int(step or 1)) for ends, _, step in parts]
+            return [number for ends, step in bounds for number in range(ends[0], ends[-1] + 1, step)] or [None]
 
         self.names, self.split = {}, {}
         for row in csv.DictReader(path.read_text().splitlines(), delimiter="\t"):
@@ -160,7 +161,7 @@ def edit_config(folder, edit):
 def edit_tensors(folder, edit):
     for path in folder.glob("*.safetensors"):
         tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-        if NORM in tensors:
+        if tensors.keys() & {NORM, "norm.weight"}:
             edit(tensors)
             save_file(tensors, path)
 

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 
+from pronk_engine.parallel import share
 from pronk_engine.runner import loading
 from pronk_engine.runner.device import Device
 from pronk_engine.weights.reader import Weights
@@ -13,11 +14,14 @@ from tests import releases
 from tests.engine.checkpoints import (
     Fp8Blocks,
     load_reference,
+    pack_entries,
     random_tokens,
     reference_logprobs,
+    tiny_deepseek,
     tiny_glm,
     tiny_minimax,
     write_checkpoint,
+    write_deepseek_twin,
     write_fp8_twin,
 )
 from tests.engine.in_process import InProcess
@@ -63,6 +67,23 @@ CONFIGS = {
         num_experts_per_tok=3,
     ),
     "minimax-mxfp8": tiny_minimax(hidden=160, heads=4, kv_heads=2, dim=48, block=16, top=2, layers=2),
+    "deepseek": tiny_deepseek(),
+    # Pro's order of layers, a window that is no power of two, and two of four groups on each rank.
+    "deepseek-odd": tiny_deepseek(
+        hidden=72,
+        heads=12,
+        groups=4,
+        dim=32,
+        rotary=8,
+        width=40,
+        ratios=(128, 4, 0),
+        sliding_window=21,
+        o_lora_rank=24,
+        q_lora_rank=56,
+        num_hash_layers=2,
+        n_routed_experts=6,
+        num_experts_per_tok=3,
+    ),
     "llama": releases.SMOLLM2
     | SMALL
     | {"num_attention_heads": 4, "num_key_value_heads": 1, "tie_word_embeddings": False, "rope_scaling": LLAMA3_ROPE},
@@ -183,3 +204,43 @@ def test_mxfp8_weights_kept_in_8_bits_as_on_a_gpu_match_transformers(tmp_path, m
     assert moe.down.scales.stride()[:2] == (256, 1)
     assert moe.gate_up.scales.stride() == (256, 1, 4 * 256)
     assert (torch.tensor(reply.logprobs) - reference_logprobs(load_reference(plain), reply.tokens)).abs().max() < 1e-3
+
+
+def test_deepseek_drops_entries_within_the_shortest_of_these_contexts(build):
+    tiny = build("deepseek")
+    unlimited = copy.deepcopy(tiny.reference)
+    for module in unlimited.modules():
+        if hasattr(module, "index_topk"):
+            module.index_topk = 1000
+
+    [reply] = InProcess(tiny.folder).generate([random_tokens(50)], 10, prompt_logprobs=0)
+
+    apart = (torch.tensor(reply.logprobs) - reference_logprobs(unlimited, reply.tokens)).abs()
+    assert apart[:35].max() < 1e-3
+    assert apart[35:].mean() > 0.02
+
+
+@pytest.mark.parametrize("experts", ["fp4", "fp8"])
+def test_quantised_deepseek_matches_its_dequantised_twin_on_any_split(tmp_path, monkeypatch, experts):
+    monkeypatch.setattr(share, "SPLIT_TOKENS", 8)
+    plain = write_checkpoint(tmp_path / "plain", tiny_deepseek(width=256, ratios=(4, 128), n_routed_experts=4))
+    folder = write_deepseek_twin(plain, tmp_path / experts, experts)
+    reference = load_reference(plain)
+
+    for ranks, expert_parallel in (1, False), (2, False), (2, True):
+        engine = InProcess(folder, ranks, enable_expert_parallel=expert_parallel, max_num_batched_tokens=71)
+        [reply] = engine.generate([random_tokens(140)], 4, prompt_logprobs=0)
+
+        assert (torch.tensor(reply.logprobs) - reference_logprobs(reference, reply.tokens)).abs().max() < 1e-3
+
+
+def test_a_packed_cache_rounds_deepseeks_entries_but_not_their_rotary_channels(build):
+    tiny = build("deepseek")
+    pack_entries(rounding := copy.deepcopy(tiny.reference))
+
+    [reply] = InProcess(tiny.folder, kv_cache_dtype="fp8").generate([random_tokens(140)], 10, prompt_logprobs=0)
+
+    ours = torch.tensor(reply.logprobs)
+    # The median, since a value on the edge between two FP8 codes may round either way.
+    assert (ours - reference_logprobs(rounding, reply.tokens)).abs().median() < 1e-4
+    assert (ours - reference_logprobs(tiny.reference, reply.tokens)).abs().median() > 1e-3

@@ -24,18 +24,22 @@ def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
-def rope_table(config: Any, dim: int, device: torch.device) -> Tensor:
-    """[positions, dim] in float32: cosines, then sines. `dim` is how many of a head's elements turn."""
-    kind = config.rope_parameters["rope_type"]
+def rope_table(config: Any, dim: int, device: torch.device, layers: str | None = None, beyond: int = 0) -> Tensor:
+    """[positions, dim] in float32: cosines, then sines. `dim` is how many of a head's elements turn.
+
+    `layers` names one of a config's several kinds of RoPE. The table goes so far `beyond` the model's last position.
+    """
+    parameters = config.rope_parameters[layers] if layers else config.rope_parameters
+    kind, length = parameters["rope_type"], config.max_position_embeddings + beyond
     if kind == "default":
-        frequencies, gain = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
+        frequencies, gain = 1 / parameters["rope_theta"] ** (torch.arange(0, dim, 2) / dim), 1.0
     elif kind in FIXED_ROPE_TYPES:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
+        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layers)
     else:
         raise StartupError(f"RoPE type {kind!r} is not supported. Supported: default, {', '.join(FIXED_ROPE_TYPES)}.")
     if device.type == "meta":
-        return torch.empty(config.max_position_embeddings, dim, device=device)
-    angles = torch.arange(config.max_position_embeddings, device=device)[:, None] * frequencies.to(device)
+        return torch.empty(length, dim, device=device)
+    angles = torch.arange(length, device=device)[:, None] * frequencies.to(device)
     return torch.cat([angles.cos(), angles.sin()], 1).mul_(gain)
 
 

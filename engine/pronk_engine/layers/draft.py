@@ -32,17 +32,16 @@ class Attention(Protocol):
     def attend(self, q: Normed, pools: Tensor, layout: Layout, share: Share) -> Tensor: ...
 
 
-def check_draft_layer(weights: Weights) -> None:
-    if weights.source.header(weights.piece("eh_proj.weight", ())) is None:
+def check_draft_layer(weights: Weights, projection: str) -> None:
+    if weights.source.header(piece := weights.piece(f"{projection}.weight", ())) is None:
         raise StartupError(
-            f"The checkpoint has no draft (MTP) layer: {weights.prefix}eh_proj.weight is missing. "
-            "Leave out --speculative-config."
+            f"The checkpoint has no draft (MTP) layer: {piece.name} is missing. Leave out --speculative-config."
         )
 
 
 class Draft:
     def __init__(self, weights: Weights, vocabulary: Vocabulary, attention: Attention, mlp: Moe, eps: float) -> None:
-        hidden = vocabulary.embedding.shape[1]
+        self.width = hidden = vocabulary.embedding.shape[1]
         self.vocabulary, self.attention, self.mlp, self.eps = vocabulary, attention, mlp, eps
         self.gains = torch.cat([weights.vector(f"{name}.weight", hidden) for name in ("enorm", "hnorm")])
         piece = weights.columns("eh_proj", hidden, 2 * hidden)
@@ -57,10 +56,7 @@ class Draft:
     def __call__(
         self, hidden: Tensor, tokens: Tensor, layout: Layout, count: int, draw: Callable[[Tensor, int], Tensor]
     ) -> None:
-        """Caches one position of each sequence, and guesses `count` tokens after its own, by `draw(logits, depth)`.
-
-        All of them attend to the rows that the first selected, so the others cache nothing.
-        """
+        """All guesses attend to the rows that the first selected, so the others cache nothing."""
         share, pools = Share(self.vocabulary.group, layout, may_split=False), None
         if not count:
             self.remember(hidden, tokens, layout, share)

@@ -36,16 +36,20 @@ class MlpPieces(NamedTuple):
 
 
 class Mlp:
-    def __init__(self, weights: Weights, hidden: int, width: int, form: Swiglu = PLAIN) -> None:
-        gate, up, down = MlpPieces.named(weights, hidden, width)
+    def __init__(
+        self, weights: Weights, hidden: int, width: int, form: Swiglu = PLAIN, names: tuple[str, str, str] = USUAL
+    ) -> None:
+        gate, up, down = MlpPieces.named(weights, hidden, width, names)
         self.gate_up, self.down = weights.matrix(gate, up), weights.matrix(down)
         self.form = form
         self.takes_fp8 = self.gate_up.block_fp8
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
-        rows, _ = share.gather_matrix(x.narrowest)
-        inner = swiglu(linear(rows, self.gate_up), self.form, self.down.block_fp8)
-        return share.reduce(linear(inner, self.down))
+        return share.reduce(self.term(share.gather_matrix(x.narrowest)[0]))
+
+    def term(self, rows: Matrix) -> Tensor:
+        """This rank's term of the output."""
+        return linear(swiglu(linear(rows, self.gate_up), self.form, self.down.block_fp8), self.down)
 
 
 def _terms(weights: Weights, piece: Piece, count: int) -> Tensor:
@@ -59,9 +63,15 @@ def _terms(weights: Weights, piece: Piece, count: int) -> Tensor:
 
 class Moe:
     def __init__(
-        self, weights: Weights, gate: Piece, router: Router, mlps: Sequence[MlpPieces], form: Swiglu = PLAIN
+        self,
+        weights: Weights,
+        gate: Piece,
+        router: Router,
+        mlps: Sequence[MlpPieces],
+        form: Swiglu = PLAIN,
+        apart: Mlp | None = None,
     ) -> None:
-        """`gate` scores the experts. A shared expert comes last in `mlps`, which `weights.of_experts` has named."""
+        """`gate` scores the `mlps`, which `weights.of_experts` has named. A shared one is last, or `apart`."""
 
         def stack(pieces: list[Piece]) -> Matrix:
             values, scales = weights.matrix(*pieces)
@@ -77,17 +87,20 @@ class Moe:
         self.router = router
         self.gate_up = stack([piece for mlp in mlps for piece in (mlp.gate, mlp.up)])
         self.down = stack([mlp.down for mlp in mlps])
-        if self.gate_up.mx != self.down.mx:
-            raise StartupError(f"Only some of the experts' matrices in {weights.prefix[:-1]} are MXFP8. All must be.")
-        self.form = form
-        self.takes_fp8, self.fusable = self.gate_up.block_fp8, can_fuse(self.gate_up, self.down)
+        if (self.gate_up.mx, self.gate_up.fp4) != (self.down.mx, self.down.fp4):
+            kind = "MXFP8" if self.gate_up.mx or self.down.mx else "FP4"
+            raise StartupError(f"Only some of the experts' matrices in {weights.prefix[:-1]} are {kind}. All must be.")
+        self.form, self.apart = form, apart
+        self.takes_fp8 = self.gate_up.block_fp8 and (not apart or apart.takes_fp8)
+        self.fusable = not apart and can_fuse(self.gate_up, self.down)
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
-        routes = route(router_logits(x.plain, self.gate), self.router, share.live)
+        routes = route(router_logits(x.plain, self.gate), self.router, share.live, share.ids)
         if share.mailbox:
             return mega_experts(
                 x.plain, routes, self.gate_up, self.down, self.form, share.mailbox, share.rows, self.router.shared
             )
         rows, (chosen, weights) = share.gather_matrix(x.narrowest, *routes)
         routes = Routes(self.placement.own(chosen) if self.placement else chosen, weights)
-        return share.reduce(experts(rows.values, routes, self.gate_up, self.down, self.form, rows.scales))
+        y = experts(rows.values, routes, self.gate_up, self.down, self.form, rows.scales)
+        return share.reduce(y.add_(self.apart.term(rows)) if self.apart else y)

@@ -28,7 +28,7 @@ class Vocabulary:
 
     def logits(self, x: Tensor) -> Tensor:
         """[rows, width] in float32, for this rank's tokens, from id `first` on. Past the last token is padding."""
-        logits = float32_linear(x, self.head)
+        logits = float32_linear(x[:, : self.head.shape[1]], self.head)
         if missing := self.width - logits.shape[1]:
             logits = F.pad(logits, (0, missing))
         return logits

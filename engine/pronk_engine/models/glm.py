@@ -11,8 +11,9 @@ from pronk_engine.cache import Cache
 from pronk_engine.errors import StartupError
 from pronk_engine.layers.draft import Draft, check_draft_layer
 from pronk_engine.layers.mlp import Mlp, MlpPieces, Moe
+from pronk_engine.layers.streams import Streams, boundary
 from pronk_engine.layers.vocabulary import Vocabulary
-from pronk_engine.models.model import Sublayer, require
+from pronk_engine.models.model import Drafting, Sublayer, require
 from pronk_engine.parallel.group import Group
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
@@ -30,7 +31,7 @@ from pronk_kernels.kda.attention import kda
 from pronk_kernels.kda.chunked import LOWEST_BOUND
 from pronk_kernels.kda.inputs import KdaInputs, KdaWeights
 from pronk_kernels.layout import Layout
-from pronk_kernels.mhc import STREAMS, Boundary, Normed, hyper_connect
+from pronk_kernels.mhc import STREAMS, Boundary, Normed
 from pronk_kernels.moe.routing import Router
 from pronk_kernels.norm import rms_norm
 
@@ -190,24 +191,6 @@ def _moe(config: Any, weights: Weights) -> Moe:
     return Moe(weights, weights.whole("gate", count, hidden), router, mlps, Swiglu(config.swiglu_limit))
 
 
-def _boundary(config: Any, layer: Weights, name: str, norm: str, fp8: bool) -> Boundary:
-    return Boundary(
-        projection=layer.tensor(layer.piece(f"{name}_fn", (24, STREAMS * config.hidden_size))),
-        base=layer.vector(f"{name}_base", 24, torch.float32),
-        scale=layer.vector(f"{name}_scale", 3, torch.float32),
-        norm=layer.vector(f"{norm}.weight", config.hidden_size),
-        norm_eps=config.rms_norm_eps,
-        eps=config.hc_eps,
-        rounds=config.hc_sinkhorn_iters,
-        fp8=fp8,
-    )
-
-
-def _empty_streams(y: Tensor) -> tuple[Tensor, Tensor]:
-    """Streams of zeros, and a mix that writes all of `y` into each."""
-    return y.new_zeros(len(y), STREAMS, y.shape[1]), y.new_ones(len(y), 1 + STREAMS, STREAMS, dtype=torch.float32)
-
-
 def _check(config: Any) -> None:
     require(
         config,
@@ -252,36 +235,28 @@ class Glm:
             )
             self.sublayers += [first, second]
             self.boundaries += [
-                _boundary(config, layer, "hc_attn", "input_layernorm", first.takes_fp8),
-                _boundary(config, layer, "hc_ffn", "post_attention_layernorm", second.takes_fp8),
+                boundary(config, layer, "hc_attn", "input_layernorm", first.takes_fp8),
+                boundary(config, layer, "hc_ffn", "post_attention_layernorm", second.takes_fp8),
             ]
         # The head reads the streams' plain mean: a boundary whose four read gates are fixed at a quarter.
         last = self.boundaries[-1]
         quarter = torch.full_like(last.base, -math.log(1 / (1 / STREAMS - last.eps) - 1))
         norm = body.vector("norm.weight", hidden)
         self.boundaries.append(last._replace(base=quarter, scale=torch.zeros_like(last.scale), norm=norm, fp8=False))
-        self.draft: Draft | None = None
+        self.mtp = None
         if cache.drafts:
-            check_draft_layer(layer := body[f"layers.{config.num_hidden_layers}"])
+            check_draft_layer(layer := body[f"layers.{config.num_hidden_layers}"], "eh_proj")
             mla = SparseMla(config, layer["self_attn"], cache, may_split=False)
-            self.draft = Draft(layer, self.vocabulary, mla, _moe(config, layer["mlp"]), config.rms_norm_eps)
+            self.mtp = Draft(layer, self.vocabulary, mla, _moe(config, layer["mlp"]), config.rms_norm_eps)
+        self.draft: Drafting | None = self.mtp
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
         share = Share(self.vocabulary.group, layout, may_split=True)
-        y = self.vocabulary.embed(share.take(tokens))
-        streams, mix = _empty_streams(y)  # so each starts as the embedding
-        x = hyper_connect(streams, y, mix, self.boundaries[0])
-        for sublayer, boundary in zip(self.sublayers, self.boundaries[1:], strict=True):
-            # No token sees another from here on, so most need no experts.
-            if sublayer is self.sublayers[-1] and not self.draft:
-                share.live = layout.wanted[share.tokens]
-            x = hyper_connect(streams, sublayer(x, layout, share), mix, boundary, share.exchange)
-        hidden = share.gather(x.plain)
-        if self.draft and len(tokens) > 1:
-            self.draft.remember(hidden, tokens.roll(-1), layout, share)
+        streams = Streams(self.vocabulary.embed(share.take(tokens)), self.boundaries[0])
+        hidden = share.gather(streams.through(self.sublayers, self.boundaries[1:], layout, share, bool(self.mtp)))
+        if self.mtp and len(tokens) > 1:
+            self.mtp.remember(hidden, tokens.roll(-1), layout, share)
         return hidden
 
     def try_boundary(self, y: Tensor, exchange: Exchange | None) -> Tensor:
-        streams, mix = _empty_streams(y)
-        hyper_connect(streams, y, mix, self.boundaries[1], exchange)
-        return streams.flatten(1)
+        return Streams(y, self.boundaries[1], exchange=exchange).values.flatten(1)

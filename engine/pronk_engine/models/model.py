@@ -7,7 +7,6 @@ from torch import Tensor
 
 from pronk_engine.cache import Cache
 from pronk_engine.errors import StartupError
-from pronk_engine.layers.draft import Draft
 from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
@@ -18,13 +17,25 @@ from pronk_kernels.mhc import Normed
 Sublayer = Callable[[Normed, Layout, Share], Tensor]  # from the share's tokens, to the same
 
 
+class Drafting(Protocol):
+    """A draft layer."""
+
+    vocabulary: Vocabulary
+    width: int  # of the model's output
+
+    def __call__(
+        self, hidden: Tensor, tokens: Tensor, layout: Layout, count: int, draw: Callable[[Tensor, int], Tensor]
+    ) -> None:
+        """Caches one position of each sequence, and guesses `count` tokens after its own, by `draw(logits, depth)`."""
+
+
 class Model(Protocol):
     FP8: ClassVar[str]  # matches the tensors that an FP8 release quantises; only dummy weights need to be told
     ASSUMED: ClassVar[dict[str, object]]  # by dotted path: keys that transformers drops, and the one value served
     skipped: str  # matches the stored tensors that are left unread on purpose
     vocabulary: Vocabulary
     sublayers: list[Sublayer]
-    draft: Draft | None  # if it has one, and the cache has room for drafts
+    draft: Drafting | None  # if it has one, and the cache has room for drafts
 
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
         """Reads this rank's weights, and declares what it caches. `config` is transformers' text config."""
@@ -32,7 +43,8 @@ class Model(Protocol):
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
         """[tokens] ids to the [tokens, hidden] states that the head takes. Only the `wanted` need be right.
 
-        With a draft layer all must be, and it caches each position but each sequence's last.
+        With a draft layer all must be, and it caches each position but each sequence's last. What else that layer needs
+        follows in further columns.
         """
 
     def try_boundary(self, y: Tensor, exchange: Exchange | None) -> Tensor:

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from pronk_engine.errors import StartupError
 from pronk_engine.hub import fetch_metadata
+from pronk_engine.models.deepseek import DeepseekV4
 from pronk_engine.models.glm import Glm
 from pronk_engine.models.granite import GraniteMoe
 from pronk_engine.models.llama import Llama
@@ -20,6 +21,7 @@ from pronk_engine.weights.source import Dummy
 
 # Each with the `model_type` of its config class in transformers.
 ARCHITECTURES: dict[str, tuple[type[Model], str]] = {
+    "DeepseekV4ForCausalLM": (DeepseekV4, "deepseek_v4"),
     "Glm5NextForConditionalGeneration": (Glm, "glm5_next"),
     "GraniteMoeForCausalLM": (GraniteMoe, "granitemoe"),
     "LlamaForCausalLM": (Llama, "llama"),
@@ -38,7 +40,11 @@ class Release:
 
     def dummy(self) -> Dummy:
         """Random weights in the formats that the config announces. Real tensors' own headers tell theirs."""
-        return Dummy(self.architecture.FP8 if self.fp8 else None, self.mx)
+        fp8 = self.architecture.FP8 if self.fp8 else None
+        if self.architecture is not DeepseekV4:
+            return Dummy(fp8, self.mx)
+        # Early FP4 releases do not say so. Taking them for FP8 would refuse one that fits.
+        return Dummy(fp8, self.mx, getattr(self.config, "expert_dtype", "fp4") == "fp4", self.config.n_routed_experts)
 
     @classmethod
     def find(cls, model: str, revision: str | None = None, download_dir: str | None = None) -> "Release":
@@ -55,6 +61,8 @@ class Release:
         if name not in ARCHITECTURES:
             raise StartupError(f"Unknown architecture {name}. Pronk serves {', '.join(ARCHITECTURES)}.")
         architecture, model_type = ARCHITECTURES[name]
+        if raw.get("model_type") == "deepseek_ref":  # as some FP8 repacks spell it
+            raw = raw | {"model_type": "deepseek_v4"}
         scheme = raw.get("quantization_config") or {}
         if raw.get("model_type") != model_type or not isinstance(scheme, dict):
             raise StartupError(

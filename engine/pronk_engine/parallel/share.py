@@ -28,6 +28,7 @@ class Share:
         # A simulated rank stands in the last place, which may be all padding. So its values come from the first.
         self._source = group.rank * self.rows if self.split else 0
         self.live = self.take(layout.token_slots)  # 0 for the rows whose results nothing needs
+        self.ids: Tensor | None = None  # of its tokens, if the model routes by them
         self.exchange = group.fused_reduce.at(self.total) if group.fused_reduce and not self.split else None
         # Unsplit, every rank has every token already, and so there is nothing to dispatch.
         self.mailbox = group.mega_moe.at(self.total) if group.mega_moe and self.split else None

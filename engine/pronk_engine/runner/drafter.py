@@ -7,7 +7,7 @@ from itertools import accumulate, product
 import torch
 from torch import Tensor
 
-from pronk_engine.layers.draft import Draft
+from pronk_engine.models.model import Drafting
 from pronk_engine.runner.forward import LAST_SAMPLE, Forward
 from pronk_engine.runner.graph import Graph
 from pronk_engine.runner.head import mark
@@ -23,20 +23,20 @@ class Drafter:
     So it runs even if no drafts are wanted, to cache that position.
     """
 
-    def __init__(self, draft: Draft, forward: Forward, sampler: Sampler) -> None:
+    def __init__(self, draft: Drafting, forward: Forward, sampler: Sampler) -> None:
         self.draft, self.forward, self.sampler = draft, forward, sampler
         self.sizes = sorted({shape.seqs for shape, _ in forward.buckets if not shape.tiles})
         self.graphs: dict[tuple[int, int], Graph[None]] = {}  # by size and count of drafts
         most, capacity, embedding = forward.capacity.max_num_seqs, forward.capacity, draft.vocabulary.embedding
         # Every batch's inputs lie at the start of these.
         self.packed = forward.pack([], Shape(most, most, 0), (), ()).to(forward.device)
-        self.hidden = embedding.new_zeros(most, embedding.shape[1])
+        self.hidden = embedding.new_zeros(most, draft.width)
         self.depths = torch.arange(1 + capacity.drafts).int()[:, None].repeat(1, most).to(forward.device)
 
     def __call__(self, hidden: Tensor, chunks: Sequence[Chunk], count: int) -> None:
         """Leaves `count` drafts in each chunk's slot. `hidden` is from the chunks' forward pass."""
         size = next((size for size in self.sizes if size >= len(chunks)), len(chunks))
-        spans = [Span(c.slot, c.start + c.count - c.drafts - 1, 1) for c in chunks]
+        spans = [Span(c.slot, c.start + c.count - c.drafts - 1, 1, c.snapshot_at, c.snapshot_slot) for c in chunks]
         tokens = [LAST_SAMPLE if chunk.sample else chunk.following for chunk in chunks]
         sources = [end - c.drafts - 1 for c, end in zip(chunks, accumulate(c.count for c in chunks), strict=True)]
         packed = self.forward.pack(spans, Shape(size, size, 0), tokens, sources)

@@ -1,8 +1,11 @@
 """Builds a rank's model. Whatever can be refused is refused before the download, or failing that before the read."""
 
 import hashlib
+import logging
+from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from pronk_engine.cache import Cache
 from pronk_engine.config import EngineConfig
@@ -18,10 +21,17 @@ from pronk_engine.weights.reader import Tally, Weights
 from pronk_engine.weights.source import Checkpoint, Source
 
 
+class Loaded(NamedTuple):
+    model: Model
+    cache: Cache  # declared, but not allocated
+    group: Group
+    weight_bytes: int
+    notes: list[tuple[int, str]]  # for the log, with their levels
+
+
 def load_model(
     config: EngineConfig, release: Release, device: Device, rank: int, rendezvous: str, progress: Progress
-) -> tuple[Model, Cache, Group, int]:
-    """The model, its cache (declared but not allocated), its group, and the bytes of its weights."""
+) -> Loaded:
     if config.block_size not in (None, device.page_size):
         raise StartupError(
             f"--block-size {config.block_size} is not supported: a page holds {device.page_size} tokens on "
@@ -29,9 +39,13 @@ def load_model(
         )
     group = Group(rank, config.simulate_tp or config.tensor_parallel_size)
     source: Source = release.dummy()
-    size = rehearse(config, release, source, group, device).size
+    size, notes = rehearse(config, release, source, group, device).size, []
     if config.load_format != "dummy":
         source = Checkpoint(fetch_weights(config.model, progress, config.revision, config.download_dir))
+        if "mtp.0.main_proj.weight" in source.names:
+            level = logging.WARNING if config.num_speculative_tokens else logging.INFO
+            notes.append((level, "Drafting is off: this release's draft layers are DSpark's, which Pronk skips."))
+            config = replace(config, num_speculative_tokens=0)
         size = rehearse(config, release, source, group, device).size
     if config.nnodes > 1:
         check_alike(config, rendezvous, _facts(release, source, device))
@@ -45,7 +59,7 @@ def load_model(
     weights = Weights(
         source, group, device.place, device.dtype, device.is_gpu, tally, expert_parallel=config.enable_expert_parallel
     )
-    return release.architecture(release.config, weights, cache), cache, group, size
+    return Loaded(release.architecture(release.config, weights, cache), cache, group, size, notes)
 
 
 def rehearse(config: EngineConfig, release: Release, source: Source, group: Group, device: Device) -> Tally:
@@ -56,8 +70,8 @@ def rehearse(config: EngineConfig, release: Release, source: Source, group: Grou
     model = release.architecture(release.config, weights, cache)
     if cache.drafts and model.draft is None:
         raise StartupError(
-            f"{config.model} has no draft (MTP) weights: of the models that Pronk serves, only GLM-5.3-Flash does. "
-            "Leave out --speculative-config."
+            f"{config.model} has no draft (MTP) weights: of the models that Pronk serves, GLM-5.3-Flash and "
+            "DeepSeek-V4 do. Leave out --speculative-config."
         )
     weights.check_all_read(model.skipped)
     if weights.tally.size > device.allowance:

@@ -34,14 +34,14 @@ class Runner:
         release = Release.find(config.model, config.revision, config.download_dir)
         device = claim_device(config, rank)
         wanted = wanted_capacity(config, release, device)
-        self.model, self.cache, self.group, weight_bytes = load_model(
+        self.model, self.cache, self.group, weight_bytes, self.notes = load_model(
             config, release, device, rank, rendezvous, progress
         )
-        self.notes: list[tuple[int, str]] = []  # for the log, with their levels
+        wanted = replace(wanted, drafts=self.cache.drafts)
         if device.is_gpu and config.tensor_parallel_size > 1:
             progress("Trying the custom collectives", 0, 0)
             with _room_for_a_batch():
-                self.notes = adopt_collectives(config, self.model, largest_shape(wanted).tokens)
+                self.notes += adopt_collectives(config, self.model, largest_shape(wanted).tokens)
         self.head = Head(self.model.vocabulary, 1 + wanted.max_num_seqs, device.place, wanted.drafts)
         self._size(wanted)
         self.cache.allocate(pages=1, slots=1)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from pronk_engine.errors import StartupError
 from pronk_engine.parallel.group import Group
-from pronk_engine.weights.source import EXPONENTS, FP8, SCALES, Piece, Source
-from pronk_kernels.gemm import mx
+from pronk_engine.weights.source import EXPONENTS, FP4, FP8, POWERS, SCALES, Piece, Source
+from pronk_kernels.gemm import fp4, mx
 from pronk_kernels.gemm.fp8 import BLOCK, Matrix, dequantize
 
 PLAIN = ("BF16", "F16", "F32")
@@ -41,6 +41,7 @@ class Weights:
     tally: Tally = field(default_factory=Tally)
     prefix: str = ""
     expert_parallel: bool = False
+    scales: str = SCALES
 
     def __getitem__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -79,11 +80,12 @@ class Weights:
                 continue
             codes, scales = replace(self, tally=Tally(names=self.tally.names))._quantised([piece], form)
             if not out.is_meta:
-                out[place] = mx.expand(codes, scales) if form == MXFP8 else dequantize(Matrix(codes, scales))
+                expand = {MXFP8: mx.expand, FP4: fp4.expand}.get(form)
+                out[place] = expand(codes, scales) if expand else dequantize(Matrix(codes, scales))
         return out
 
     def matrix(self, *pieces: Piece) -> Matrix:
-        """The same for a product's weight, which stays in 8 bits if it is stored so and made of whole blocks."""
+        """The same for a product's weight, which stays quantised if it is stored so and made of whole blocks."""
         whole_blocks = all(len(axis) % BLOCK == 0 for piece in pieces for axis in piece.part)
         forms = {self._format(piece) for piece in pieces} if self.for_gpu and whole_blocks else None
         if forms == {FP8}:
@@ -92,11 +94,25 @@ class Weights:
             codes, exponents = self._quantised(pieces, MXFP8)
             _check_exponents(pieces, exponents)
             return Matrix(codes, mx.pack_exponents(exponents))
+        if forms == {FP4} and all(".experts." in piece.name for piece in pieces):  # no dense product takes it
+            return Matrix(*fp4.pack(*self._quantised(pieces, FP4)))
         return Matrix(self.tensor(*pieces))
+
+    def is_fp4(self, piece: Piece) -> bool:
+        return self._format(piece) == FP4
+
+    def choices(self, piece: Piece, count: int) -> Tensor:
+        """An int32 table whose rows each choose among `count` things."""
+        self._type(piece, ("I64", "I32"))
+        out, (place,) = self._allocate([piece], torch.int32)
+        self._fill(piece, out, place)
+        if not out.is_meta and not ((out >= 0) & (out < count)).all():
+            raise StartupError(f"{piece.name} must hold numbers from 0 to {count - 1}.")
+        return out
 
     def leave(self, pieces: Iterable[Piece]) -> None:
         """Counts tensors as read without looking at them, since some rank will."""
-        self.tally.names.update(piece.name + end for piece in pieces for end in ("", SCALES))
+        self.tally.names.update(name for piece in pieces for name in (piece.name, self._scales_name(piece)))
 
     def check_all_read(self, skipped: str) -> None:
         """Refuses a checkpoint with tensors that were not read, unless their names match `skipped`."""
@@ -116,10 +132,19 @@ class Weights:
                 self._fill(piece, out, place)
             return out
 
+        def scales(*block: int) -> list[Piece]:
+            return [_blocks(piece, *block)._replace(name=self._scales_name(piece)) for piece in pieces]
+
+        if form == FP4:
+            exponents = read(scales(1, fp4.GROUP), torch.uint8, POWERS, EXPONENTS)
+            return read([_blocks(piece, 1, 2) for piece in pieces], torch.uint8, FP4), exponents
         codes = read(pieces, torch.float8_e4m3fn, FP8)
         if form == MXFP8:
-            return codes, read([_scales(piece, 1, mx.GROUP) for piece in pieces], torch.uint8, EXPONENTS)
-        return codes, read([_scales(piece, BLOCK, BLOCK) for piece in pieces], torch.float32, *PLAIN)
+            return codes, read(scales(1, mx.GROUP), torch.uint8, EXPONENTS)
+        return codes, read(scales(BLOCK, BLOCK), torch.float32, *PLAIN, POWERS)
+
+    def _scales_name(self, piece: Piece) -> str:
+        return piece.name.removesuffix(".weight") + self.scales
 
     def _allocate(self, pieces: Sequence[Piece], dtype: torch.dtype, align: int = 1) -> tuple[Tensor, list[slice]]:
         places, rows = [], 0
@@ -139,10 +164,18 @@ class Weights:
             self.source.fill(piece, out[place])
 
     def _format(self, piece: Piece) -> str:
-        """One of `PLAIN`, `FP8` for block scales, or `MXFP8`."""
+        """One of `PLAIN`, `FP8` for block scales, `MXFP8` or `FP4`."""
+        header = self.source.header(piece._replace(shape=()))
+        # Other integer formats have that type too, but not these scales.
+        if header and header.dtype == FP4 and len(piece.shape) == 2 and self._scale_type(piece) in (POWERS, EXPONENTS):
+            return FP4
         stored = self._type(piece, (*PLAIN, FP8) if len(piece.shape) == 2 else PLAIN)
-        scales = self.source.header(Piece(piece.name + SCALES, (), ())) if stored == FP8 else None
-        return MXFP8 if scales and scales.dtype == EXPONENTS and piece.shape[1] % mx.GROUP == 0 else stored
+        mx_scales = stored == FP8 and self._scale_type(piece) == EXPONENTS
+        return MXFP8 if mx_scales and piece.shape[1] % mx.GROUP == 0 else stored
+
+    def _scale_type(self, piece: Piece) -> str | None:
+        header = self.source.header(Piece(self._scales_name(piece), (), ()))
+        return header and header.dtype
 
     def _type(self, piece: Piece, allowed: Sequence[str]) -> str:
         """A tensor's stored type, once its header is known to fit the config."""
@@ -152,8 +185,8 @@ class Weights:
         if header.dtype not in allowed:
             raise StartupError(
                 f"{piece.name} is stored as {header.dtype}, an unknown weight format. "
-                f"Pronk reads {', '.join(PLAIN)}, and {FP8} matrices with {BLOCK} x {BLOCK} block scales "
-                f"or with a {EXPONENTS} exponent for each {mx.GROUP} inputs."
+                f"Pronk reads {', '.join(PLAIN)}; {FP8} matrices with {BLOCK} x {BLOCK} block scales or with a "
+                f"{EXPONENTS} exponent for each {mx.GROUP} inputs; and FP4 ones as {FP4}, with {POWERS} scales."
             )
         if header.shape != piece.shape:
             raise StartupError(
@@ -162,8 +195,8 @@ class Weights:
         return header.dtype
 
 
-def _scales(piece: Piece, *block: int) -> Piece:
-    """The scales that go with a piece of an FP8 matrix, which has one for each `block` of rows and columns."""
+def _blocks(piece: Piece, *block: int) -> Piece:
+    """The same piece of a tensor that has one element, such as a scale, for each `block` of rows and columns."""
     shape, part = [], []
     for axis, size, step in zip(piece.part, piece.shape, block, strict=True):
         if axis.start % step or (axis.stop % step and axis.stop != size):
@@ -173,7 +206,7 @@ def _scales(piece: Piece, *block: int) -> Piece:
             )
         shape.append(-(-size // step))
         part.append(range(axis.start // step, -(-axis.stop // step)))
-    return Piece(piece.name + SCALES, tuple(shape), tuple(part))
+    return Piece(piece.name, tuple(shape), tuple(part))
 
 
 def _check_exponents(pieces: Sequence[Piece], exponents: Tensor) -> None:
@@ -183,6 +216,6 @@ def _check_exponents(pieces: Sequence[Piece], exponents: Tensor) -> None:
     parts = exponents.split([len(piece.part[0]) for piece in pieces])
     name = next(piece.name for piece, part in zip(pieces, parts, strict=True) if part.max() == largest)
     raise StartupError(
-        f"{name}{SCALES} holds a scale of 2^{largest - 127}. "
+        f"{name.removesuffix('.weight')}{SCALES} holds a scale of 2^{largest - 127}. "
         f"The GPU's MXFP8 kernels take scales up to 2^{mx.LARGEST_EXPONENT - 127}."
     )
