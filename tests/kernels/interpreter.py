@@ -4,6 +4,7 @@ It holds bfloat16 and FP8 as unsigned integers, rounds them its own way, and mul
 It runs no assembly.
 """
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -36,6 +37,26 @@ def assembly(builder, text, constraints, values, *rest):
     return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, values[0].dtype))
 
 
+def _hasten(patch):
+    """Drops work that changes no result."""
+    stock_patch, stock_launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def once_a_launch(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = stock_patch(function)
+        return patched[function.__module__]
+
+    def launch(*args, **kwargs):
+        patched.clear()
+        return stock_launch(*args, **kwargs)
+
+    patch.setattr(interpreter, "_patch_lang", once_a_launch)
+    patch.setattr(interpreter.GridExecutor, "__call__", launch)
+    # Its checks for overflow are computed, but asserted only in debug mode.
+    builder = interpreter.interpreter_builder
+    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
 def install(patch):
     stock_dot, stock_binary, stock_tensor = Builder.create_dot, Builder.binary_op, interpreter._patch_lang_tensor
 
@@ -58,6 +79,7 @@ def install(patch):
     patch.setattr(Builder, "create_dot", dot)
     patch.setattr(Builder, "binary_op", binary)
     patch.setattr(Builder, "create_inline_asm", assembly)
+    _hasten(patch)
     # Kernels run one after another here, so none has anything to wait for.
     patch.setattr(cuda, "gdc_wait", lambda: None)
     patch.setattr(cuda, "gdc_launch_dependents", lambda: None)

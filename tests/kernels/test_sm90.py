@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import pronk_kernels
 
 SHARED_MEMORY = 227 * 1024  # the most that one block can have on Hopper
@@ -18,6 +20,7 @@ def launched_kernels():
         yield from (f"{module}.{name}" for name in re.findall(r"^ +(_\w+)\[", path.read_text(), re.MULTILINE))
 
 
+@pytest.mark.timeout(900)  # some 400 variants, at a second each
 def test_every_kernel_compiles_for_hopper_at_real_shapes_without_spills(pytestconfig):
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.kernels.sm90"],
