@@ -51,6 +51,23 @@ def test_a_preset_agrees_with_its_release(pytestconfig, preset, form):
     assert {key for key in ours if ours[key] != theirs[key]} <= {"dtype", "quantization_config", "transformers_version"}
 
 
+def test_pro_fits_sixteen_expert_parallel_ranks_before_its_format_is_known():
+    raw = releases.deepseek("pro", num_hidden_layers=3)
+    del raw["expert_dtype"]
+    release = Release.parse(raw, {})
+
+    tally = rehearse(EngineConfig("", enable_expert_parallel=True), release, release.dummy(), Group(15, 16), H200)
+
+    assert "layers.2.ffn.shared_experts.w2.scale" in tally.names
+
+
+def test_index_keys_narrower_than_what_turns_are_refused():
+    release = Release.parse(releases.deepseek(index_head_dim=32), {})
+
+    with pytest.raises(StartupError, match="qk_rope_head_dim must be at most"):
+        rehearse(EngineConfig(""), release, release.dummy(), Group(), H200)
+
+
 @pytest.mark.parametrize(("fp8", "size"), [(False, 6880), (True, 4480)])
 def test_flashs_cache_bytes_for_a_token(fp8, size):
     release, meta = Release.parse(releases.deepseek(n_routed_experts=8), {}), torch.device("meta")
@@ -63,7 +80,7 @@ def test_flashs_cache_bytes_for_a_token(fp8, size):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    raw = tiny_deepseek(heads=8, groups=1, dim=512, rotary=64, width=256, ratios=(0,), n_routed_experts=3)
+    raw = tiny_deepseek(width=256, ratios=(0,), n_routed_experts=3)
     return write_checkpoint(tmp_path_factory.mktemp("deepseek"), raw)
 
 

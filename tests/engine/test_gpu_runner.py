@@ -39,6 +39,7 @@ SMALL_DEEPSEEK = tiny_deepseek(
     rotary=64,
     width=256,
     num_experts_per_tok=8,
+    index_head_dim=128,
     index_topk=512,
     max_position_embeddings=2048,
 )

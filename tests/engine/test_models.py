@@ -223,11 +223,13 @@ def test_deepseek_drops_entries_within_the_shortest_of_these_contexts(build):
 @pytest.mark.parametrize("experts", ["fp4", "fp8"])
 def test_quantised_deepseek_matches_its_dequantised_twin_on_any_split(tmp_path, monkeypatch, experts):
     monkeypatch.setattr(share, "SPLIT_TOKENS", 8)
-    plain = write_checkpoint(tmp_path / "plain", tiny_deepseek(width=256, ratios=(4, 128), n_routed_experts=4))
+    plain = write_checkpoint(
+        tmp_path / "plain", tiny_deepseek(heads=8, groups=4, width=256, ratios=(4, 128), n_routed_experts=4)
+    )
     folder = write_deepseek_twin(plain, tmp_path / experts, experts)
     reference = load_reference(plain)
 
-    for ranks, expert_parallel in (1, False), (2, False), (2, True):
+    for ranks, expert_parallel in (1, False), (2, False), (4, True):
         engine = InProcess(folder, ranks, enable_expert_parallel=expert_parallel, max_num_batched_tokens=71)
         [reply] = engine.generate([random_tokens(140)], 4, prompt_logprobs=0)
 

@@ -52,6 +52,13 @@ class Mlp:
         return linear(swiglu(linear(rows, self.gate_up), self.form, self.down.block_fp8), self.down)
 
 
+class Apart(NamedTuple):
+    """A shared expert that runs as a dense MLP."""
+
+    mlp: Mlp
+    weight: float  # of this rank's term: under 1 if other ranks hold the same slice
+
+
 def _terms(weights: Weights, piece: Piece, count: int) -> Tensor:
     """A float32 weight as `count` narrower ones that sum to it, stacked. Each rounds what the others left."""
     rest, terms = weights.tensor(piece, dtype=torch.float32), []
@@ -69,7 +76,7 @@ class Moe:
         router: Router,
         mlps: Sequence[MlpPieces],
         form: Swiglu = PLAIN,
-        apart: Mlp | None = None,
+        apart: Apart | None = None,
     ) -> None:
         """`gate` scores the `mlps`, which `weights.of_experts` has named. A shared one is last, or `apart`."""
 
@@ -91,7 +98,7 @@ class Moe:
             kind = "MXFP8" if self.gate_up.mx or self.down.mx else "FP4"
             raise StartupError(f"Only some of the experts' matrices in {weights.prefix[:-1]} are {kind}. All must be.")
         self.form, self.apart = form, apart
-        self.takes_fp8 = self.gate_up.block_fp8 and (not apart or apart.takes_fp8)
+        self.takes_fp8 = self.gate_up.block_fp8 and (not apart or apart.mlp.takes_fp8)
         self.fusable = not apart and can_fuse(self.gate_up, self.down)
 
     def __call__(self, x: Normed, layout: Layout, share: Share) -> Tensor:
@@ -103,4 +110,4 @@ class Moe:
         rows, (chosen, weights) = share.gather_matrix(x.narrowest, *routes)
         routes = Routes(self.placement.own(chosen) if self.placement else chosen, weights)
         y = experts(rows.values, routes, self.gate_up, self.down, self.form, rows.scales)
-        return share.reduce(y.add_(self.apart.term(rows)) if self.apart else y)
+        return share.reduce(y.add_(self.apart.mlp.term(rows), alpha=self.apart.weight) if self.apart else y)

@@ -1,5 +1,6 @@
 """DeepSeek-V4: compressed attention and routed experts, on an mHC residual."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -12,16 +13,18 @@ from pronk_engine.errors import StartupError
 from pronk_engine.layers.attention import rope_table
 from pronk_engine.layers.compressed import INDEXED, WINDOW_ONLY, CompressedAttention
 from pronk_engine.layers.draft import check_draft_layer
-from pronk_engine.layers.mlp import Mlp, MlpPieces, Moe
+from pronk_engine.layers.mlp import Apart, Mlp, MlpPieces, Moe
 from pronk_engine.layers.streams import Streams, boundary
 from pronk_engine.layers.vocabulary import Vocabulary
 from pronk_engine.models.model import Drafting, Sublayer, require
+from pronk_engine.parallel.group import Group
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
 from pronk_engine.weights.source import SHORT_SCALES
 from pronk_kernels.activation import Swiglu
 from pronk_kernels.collectives.reduce import Exchange
 from pronk_kernels.gemm.dense import linear
+from pronk_kernels.gemm.fp8 import BLOCK
 from pronk_kernels.layout import Layout
 from pronk_kernels.mhc import STREAMS
 from pronk_kernels.moe.routing import Router
@@ -34,9 +37,13 @@ def _moe(config: Any, weights: Weights, hashed: bool) -> Moe:
     hidden, width, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
     top_k, form = config.num_experts_per_tok, Swiglu(config.swiglu_limit)
     mlps = [MlpPieces.named(weights.of_experts[f"experts.{index}"], hidden, width, NAMES) for index in range(count)]
-    # The shared expert is never FP4, so beside such experts it cannot be one more of them.
-    apart = Mlp(weights["shared_experts"], hidden, width, form, NAMES) if weights.is_fp4(mlps[0].gate) else None
-    if not apart:
+    apart, group = None, weights.group
+    if weights.is_fp4(mlps[0].gate):  # the shared expert never is, so it cannot be one more of them
+        # Where ranks are too many for each to have whole scale blocks of it, several hold the same.
+        slices = math.gcd(group.size, -(-width // BLOCK))
+        shared = replace(weights["shared_experts"], group=Group(group.rank % slices, slices))
+        apart = Apart(Mlp(shared, hidden, width, form, NAMES), slices / group.size)
+    else:
         mlps.append(MlpPieces.named(weights.of_experts["shared_experts"], hidden, width, NAMES))
     bias = None if hashed else weights.vector("gate.bias", count, torch.float32)
     table = weights.choices(weights.piece("gate.tid2eid", (config.vocab_size, top_k)), count) if hashed else None
@@ -105,6 +112,8 @@ def _check(config: Any, for_gpu: bool) -> None:
     )
     if for_gpu:
         require(config, head_dim=(512,), qk_rope_head_dim=(64,))
+    if config.qk_rope_head_dim > min(config.head_dim, config.index_head_dim):
+        raise StartupError("The config's qk_rope_head_dim must be at most its head_dim and its index_head_dim.")
     if config.num_attention_heads % (config.o_groups * (8 if for_gpu else 1)):
         raise StartupError("The config's o_groups must hold whole heads, and on a GPU a multiple of 8 each.")
 

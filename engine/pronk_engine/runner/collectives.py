@@ -69,6 +69,7 @@ def _mega(model: Model, layer: Moe, rows: Callable[[int], Tensor], most: int) ->
         packed = torch.from_numpy(pack(spans, table, size, Shape.of(spans))).to(device)
         layout = Layout.view(packed, Shape.of(spans), torch.from_numpy(table), size, size)
         share = Share(group, layout, may_split=True)
+        share.ids = layout.positions[share.tokens] % model.vocabulary.size
         x = rows(share.count)
         normed = Normed(x, quantize(x))
 
