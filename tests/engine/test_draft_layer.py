@@ -174,9 +174,8 @@ def test_a_model_that_has_no_draft_layer_is_refused(raw, tmp_path):
 
 
 def test_a_checkpoint_without_its_draft_layer_is_refused(plain):
-    with pytest.raises(
-        StartupError, match=r"no draft \(MTP\) layer.*(layers\.4\.eh|mtp\.0\.e)_proj.*--speculative-config"
-    ):
+    missing = {"glm": r"layers\.4\.eh_proj", "deepseek": r"mtp\.0\.e_proj"}[plain.name]
+    with pytest.raises(StartupError, match=rf"no draft \(MTP\) layer.*{missing}.*--speculative-config"):
         make_runner(plain, num_speculative_tokens=3)
 
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from pronk_engine.cache import Cache
 from pronk_engine.parallel.share import Share
-from pronk_engine.weights.reader import Weights
-from pronk_engine.weights.source import Piece
+from pronk_engine.weights.reader import ROW_ALIGN, Weights
 from pronk_kernels.attention.compressed.compress import Compressor, compress
 from pronk_kernels.attention.compressed.far import attend_entries
 from pronk_kernels.attention.compressed.window import Window, attend_window
@@ -67,8 +66,10 @@ class Memory:
         self.entries = Entries(config, weights["compressor"], cache, kind, config.head_dim, table, cache.fp8)
         self.indexer = Indexer(config, weights["indexer"], cache, table) if kind == INDEXED else None
         self.compressed = [self.entries, self.indexer.keys] if self.indexer else [self.entries]
-        pieces: list[Piece] = [piece for each in self.compressed for piece in each.pieces]
-        self.projection = weights.tensor(*pieces, *([self.indexer.head_weights] if self.indexer else []), align=64)
+        pieces = [piece for each in self.compressed for piece in each.pieces]
+        if self.indexer:
+            pieces.append(self.indexer.head_weights)
+        self.projection = weights.tensor(*pieces, align=ROW_ALIGN)
         self.widths = [each.width for each in self.compressed]
         self.ring = cache.slot(self.entries.compressor.members + cache.drafts, sum(self.widths))
 

@@ -16,7 +16,7 @@ from pronk_engine.layers.draft import check_draft_layer
 from pronk_engine.layers.mlp import Apart, Mlp, MlpPieces, Moe
 from pronk_engine.layers.streams import Streams, boundary
 from pronk_engine.layers.vocabulary import Vocabulary
-from pronk_engine.models.model import Drafting, Sublayer, require
+from pronk_engine.models.model import Sublayer, require
 from pronk_engine.parallel.group import Group
 from pronk_engine.parallel.share import Share
 from pronk_engine.weights.reader import Weights
@@ -138,18 +138,17 @@ class DeepseekV4:
         self.sublayers = [sublayer for block in blocks for sublayer in block.sublayers]
         self.boundaries = [each for block in blocks for each in block.boundaries]
         self.boundaries.append(boundary(config, weights, "hc_head", "norm", last=True))
-        self.mtp = Mtp(config, weights["mtp.0"], cache, self.vocabulary, near) if cache.drafts else None
-        self.draft: Drafting | None = self.mtp
+        self.draft = Mtp(config, weights["mtp.0"], cache, self.vocabulary, near) if cache.drafts else None
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
         share = Share(self.vocabulary.group, layout, may_split=True)
         share.ids = share.take(tokens)
         streams = Streams(self.vocabulary.embed(share.ids), self.boundaries[0])
-        hidden = streams.through(self.sublayers, self.boundaries[1:], layout, share, whole=bool(self.mtp))
-        if not self.mtp:
+        hidden = streams.through(self.sublayers, self.boundaries[1:], layout, share, whole=bool(self.draft))
+        if not self.draft:
             return share.gather(hidden)
         if len(tokens) > 1:
-            self.mtp.remember(streams.values, share.take(tokens.roll(-1)), layout, share)
+            self.draft.remember(streams.values, share.take(tokens.roll(-1)), layout, share)
         return share.gather(torch.cat([hidden, streams.values.flatten(1)], 1))
 
     def try_boundary(self, y: Tensor, exchange: Exchange | None) -> Tensor:

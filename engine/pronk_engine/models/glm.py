@@ -13,10 +13,10 @@ from pronk_engine.layers.draft import Draft, check_draft_layer
 from pronk_engine.layers.mlp import Mlp, MlpPieces, Moe
 from pronk_engine.layers.streams import Streams, boundary
 from pronk_engine.layers.vocabulary import Vocabulary
-from pronk_engine.models.model import Drafting, Sublayer, require
+from pronk_engine.models.model import Sublayer, require
 from pronk_engine.parallel.group import Group
 from pronk_engine.parallel.share import Share
-from pronk_engine.weights.reader import Weights
+from pronk_engine.weights.reader import ROW_ALIGN, Weights
 from pronk_engine.weights.source import Piece
 from pronk_kernels.activation import Swiglu
 from pronk_kernels.attention.indexer import drops_pools, select_pools
@@ -34,8 +34,6 @@ from pronk_kernels.layout import Layout
 from pronk_kernels.mhc import STREAMS, Boundary, Normed
 from pronk_kernels.moe.routing import Router
 from pronk_kernels.norm import rms_norm
-
-ROW_ALIGN = 64  # pads merged projections, so that every row of their output starts on a 128-byte line
 
 
 class Kda:
@@ -243,19 +241,18 @@ class Glm:
         quarter = torch.full_like(last.base, -math.log(1 / (1 / STREAMS - last.eps) - 1))
         norm = body.vector("norm.weight", hidden)
         self.boundaries.append(last._replace(base=quarter, scale=torch.zeros_like(last.scale), norm=norm, fp8=False))
-        self.mtp = None
+        self.draft = None
         if cache.drafts:
             check_draft_layer(layer := body[f"layers.{config.num_hidden_layers}"], "eh_proj")
             mla = SparseMla(config, layer["self_attn"], cache, may_split=False)
-            self.mtp = Draft(layer, self.vocabulary, mla, _moe(config, layer["mlp"]), config.rms_norm_eps)
-        self.draft: Drafting | None = self.mtp
+            self.draft = Draft(layer, self.vocabulary, mla, _moe(config, layer["mlp"]), config.rms_norm_eps)
 
     def __call__(self, tokens: Tensor, layout: Layout) -> Tensor:
         share = Share(self.vocabulary.group, layout, may_split=True)
         streams = Streams(self.vocabulary.embed(share.take(tokens)), self.boundaries[0])
-        hidden = share.gather(streams.through(self.sublayers, self.boundaries[1:], layout, share, bool(self.mtp)))
-        if self.mtp and len(tokens) > 1:
-            self.mtp.remember(hidden, tokens.roll(-1), layout, share)
+        hidden = share.gather(streams.through(self.sublayers, self.boundaries[1:], layout, share, bool(self.draft)))
+        if self.draft and len(tokens) > 1:
+            self.draft.remember(hidden, tokens.roll(-1), layout, share)
         return hidden
 
     def try_boundary(self, y: Tensor, exchange: Exchange | None) -> Tensor:

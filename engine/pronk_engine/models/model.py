@@ -35,7 +35,10 @@ class Model(Protocol):
     skipped: str  # matches the stored tensors that are left unread on purpose
     vocabulary: Vocabulary
     sublayers: list[Sublayer]
-    draft: Drafting | None  # if it has one, and the cache has room for drafts
+
+    @property
+    def draft(self) -> Drafting | None:
+        """If it has one, and the cache has room for drafts."""
 
     def __init__(self, config: Any, weights: Weights, cache: Cache) -> None:
         """Reads this rank's weights, and declares what it caches. `config` is transformers' text config."""

@@ -15,6 +15,7 @@ from pronk_kernels.gemm.fp8 import BLOCK, Matrix, dequantize
 
 PLAIN = ("BF16", "F16", "F32")
 MXFP8 = "MXFP8"  # FP8 codes too: only the type of its scales tells it from block FP8
+ROW_ALIGN = 64  # pads merged projections, so that every row of their output starts on a 128-byte line
 
 
 @dataclass
