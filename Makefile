@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: install serve lint test
+.PHONY: install serve lint test test-slow
 
 install: .venv/installed
 
@@ -23,3 +23,6 @@ lint: install
 # Files start in their own order. xdist would start those with the fewest tests last, and they take the longest.
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
