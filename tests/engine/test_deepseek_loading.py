@@ -11,8 +11,8 @@ from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import Group
 from pronk_engine.runner.device import GIB
 from pronk_engine.runner.loading import rehearse
+from pronk_engine.weights.checkpoint import Checkpoint
 from pronk_engine.weights.reader import Weights
-from pronk_engine.weights.source import Checkpoint
 from pronk_kernels.gemm.fp8 import dequantize
 from pronk_kernels.moe.routing import route
 from tests import releases

@@ -18,8 +18,10 @@ from pronk_engine.parallel.group import Group
 from pronk_engine.runner import loading
 from pronk_engine.runner.device import GIB, Device
 from pronk_engine.runner.loading import rehearse
+from pronk_engine.weights.checkpoint import Checkpoint
+from pronk_engine.weights.dummy import Dummy
 from pronk_engine.weights.reader import Weights
-from pronk_engine.weights.source import Checkpoint, Dummy, Header
+from pronk_engine.weights.source import Header
 from pronk_kernels.gemm.fp8 import dequantize
 from pronk_kernels.moe.routing import route
 from tests import releases

@@ -81,7 +81,7 @@ class Moe:
         """`gate` scores the `mlps`, which `weights.of_experts` has named. A shared one is last, or `apart`."""
 
         def stack(pieces: list[Piece]) -> Matrix:
-            values, scales = weights.matrix(*pieces)
+            values, scales = weights.matrix(*pieces, takes_fp4=True)
             shape = (len(mlps), -1, values.shape[-1])
             return Matrix(values.view(shape), None if scales is None else scales.unflatten(0, shape[:2]))
 

@@ -17,7 +17,7 @@ from pronk_engine.models.llama import Llama
 from pronk_engine.models.minimax import MiniMax
 from pronk_engine.models.model import Model
 from pronk_engine.presets import PRESETS
-from pronk_engine.weights.source import Dummy
+from pronk_engine.weights.dummy import Dummy
 
 # Each with the `model_type` of its config class in transformers.
 ARCHITECTURES: dict[str, tuple[type[Model], str]] = {

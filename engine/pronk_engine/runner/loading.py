@@ -17,8 +17,9 @@ from pronk_engine.parallel.group import Group
 from pronk_engine.parallel.join import check_alike, join_group
 from pronk_engine.runner.capacity import cache_room, fit_capacity, wanted_capacity
 from pronk_engine.runner.device import GIB, Device
+from pronk_engine.weights.checkpoint import Checkpoint
 from pronk_engine.weights.reader import Tally, Weights
-from pronk_engine.weights.source import Checkpoint, Source
+from pronk_engine.weights.source import Source
 
 
 class Loaded(NamedTuple):

@@ -75,17 +75,19 @@ class Weights:
     def tensor(self, *pieces: Piece, dtype: torch.dtype | None = None, align: int = 1) -> Tensor:
         """The pieces, one after another along the first axis, then zeros up to a multiple of `align`."""
         out, places = self._allocate(pieces, dtype or self.dtype, align)
+        plain = []
         for piece, place in zip(pieces, places, strict=True):
             if (form := self._format(piece)) in PLAIN:
-                self._fill(piece, out, place)
+                plain.append((piece, place))
                 continue
             codes, scales = replace(self, tally=Tally(names=self.tally.names))._quantised([piece], form)
             if not out.is_meta:
                 expand = {MXFP8: mx.expand, FP4: fp4.expand}.get(form)
                 out[place] = expand(codes, scales) if expand else dequantize(Matrix(codes, scales))
+        self._fill(plain, out)
         return out
 
-    def matrix(self, *pieces: Piece) -> Matrix:
+    def matrix(self, *pieces: Piece, takes_fp4: bool = False) -> Matrix:
         """The same for a product's weight, which stays quantised if it is stored so and made of whole blocks."""
         whole_blocks = all(len(axis) % BLOCK == 0 for piece in pieces for axis in piece.part)
         forms = {self._format(piece) for piece in pieces} if self.for_gpu and whole_blocks else None
@@ -95,7 +97,7 @@ class Weights:
             codes, exponents = self._quantised(pieces, MXFP8)
             _check_exponents(pieces, exponents)
             return Matrix(codes, mx.pack_exponents(exponents))
-        if forms == {FP4} and all(".experts." in piece.name for piece in pieces):  # no dense product takes it
+        if forms == {FP4} and takes_fp4:
             return Matrix(*fp4.pack(*self._quantised(pieces, FP4)))
         return Matrix(self.tensor(*pieces))
 
@@ -106,7 +108,7 @@ class Weights:
         """An int32 table whose rows each choose among `count` things."""
         self._type(piece, ("I64", "I32"))
         out, (place,) = self._allocate([piece], torch.int32)
-        self._fill(piece, out, place)
+        self._fill([(piece, place)], out)
         if not out.is_meta and not ((out >= 0) & (out < count)).all():
             raise StartupError(f"{piece.name} must hold numbers from 0 to {count - 1}.")
         return out
@@ -128,9 +130,9 @@ class Weights:
 
         def read(pieces: Sequence[Piece], dtype: torch.dtype, *types: str) -> Tensor:
             out, places = self._allocate(pieces, dtype)
-            for piece, place in zip(pieces, places, strict=True):
+            for piece in pieces:
                 self._type(piece, types)
-                self._fill(piece, out, place)
+            self._fill(list(zip(pieces, places, strict=True)), out)
             return out
 
         def scales(*block: int) -> list[Piece]:
@@ -159,10 +161,10 @@ class Weights:
         self.tally.report(self.tally.size)
         return out, places
 
-    def _fill(self, piece: Piece, out: Tensor, place: slice) -> None:
-        self.tally.names.add(piece.name)
+    def _fill(self, places: Sequence[tuple[Piece, slice]], out: Tensor) -> None:
+        self.tally.names.update(piece.name for piece, _ in places)
         if not out.is_meta:
-            self.source.fill(piece, out[place])
+            self.source.fill((piece, out[place]) for piece, place in places)
 
     def _format(self, piece: Piece) -> str:
         """One of `PLAIN`, `FP8` for block scales, `MXFP8` or `FP4`."""
