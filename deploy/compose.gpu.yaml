@@ -1,0 +1,16 @@
+# docker compose -f deploy/compose.yaml -f deploy/compose.gpu.yaml up
+services:
+  pronk:
+    build:
+      target: gpu
+    image: pronk:gpu
+    shm_size: 8g  # for NCCL
+    volumes: ["kernels:/cache/kernels"]
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
+
+volumes:
+  kernels:

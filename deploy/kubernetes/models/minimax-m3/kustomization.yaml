@@ -1,0 +1,13 @@
+namespace: minimax-m3
+resources: [../../base]
+transformers: [../../own-namespace]
+
+patches:
+  - target: {kind: Deployment, name: pronk}
+    patch: |
+      - {op: add, path: /spec/template/spec/containers/0/args/0, value: MiniMaxAI/MiniMax-M3-MXFP8}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --tensor-parallel-size=4}
+      - {op: add, path: /spec/template/spec/containers/0/resources/limits, value: {nvidia.com/gpu: 4}}
+  - target: {kind: PersistentVolumeClaim}
+    patch: |
+      - {op: add, path: /spec/resources, value: {requests: {storage: 500Gi}}}

@@ -1,0 +1,3 @@
+# Models list this under `transformers`, which run once `namespace` has been applied.
+resources:
+  - replacement.yaml
