@@ -91,6 +91,10 @@ class InProcess:
 
     def run(self, requests):
         """The same for requests that differ. Each is a prompt, its sampling parameters and perhaps a constraint."""
+        return [Reply(prompt, own) for (prompt, *_), own in zip(requests, self.outputs(requests), strict=True)]
+
+    def outputs(self, requests):
+        """Each request's, whether it fails or not."""
         outputs, waits = {next(self.ids): [] for _ in requests}, deque()
         for request_id, request in zip(outputs, requests, strict=True):
             self.scheduler.add(request_id, *request)
@@ -110,5 +114,5 @@ class InProcess:
             while step := self.scheduler.plan():
                 waits.append(self.runner.launch(step, masks))
             if not waits:
-                return [Reply(prompt, own) for (prompt, *_), own in zip(requests, outputs.values(), strict=True)]
+                return list(outputs.values())
             complete()

@@ -70,7 +70,7 @@ class Cache:
         self.pages.share(shared)
         request.slot = self.free_slots.pop()
         request.pages = shared + [self.pages.allocate() for _ in range(needed - hits)]
-        request.pages_sent, request.pages_published = 0, hits
+        request.pages_sent, request.pages_published, request.borrowed = 0, hits, hits > 0
         request.planned, request.prefill_end = hits * size, known
         if not (self._stateful and self.reuses_prefixes):
             return 0
@@ -158,6 +158,8 @@ class Cache:
 
     def _reusable(self, request: Request) -> int:
         """In pages. Logits are not cached: the last token is always computed, and so is each that must be scored."""
+        if request.wary:
+            return 0
         return (len(request.scores) if request.scoring else len(request.tokens) - 1) // self._page_size
 
     def _reserve(self, request: Request, position: int) -> int:

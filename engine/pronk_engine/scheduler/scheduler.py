@@ -1,5 +1,6 @@
 """Takes requests, hands out steps, and turns their results into outputs."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -202,7 +203,7 @@ class Scheduler:
             token = result.tokens[index][0] if chunk.sample else None
             scores = result.scores[index] if chunk.scored else []
             if token == -1 or (scores and any(math.isnan(score.logprob) for score in scores)):
-                outputs.append(self._fail(request))
+                outputs += self._fail(request)
                 continue
             # After a preemption, a chunk may begin among positions that already have their scores.
             request.scores += scores[len(request.scores) - chunk.start :]
@@ -229,7 +230,7 @@ class Scheduler:
                 self._end(request)
                 outputs.append(Output(request.id, None, error=f"{UNENFORCEABLE}: it is too complex.", param="grammar"))
             elif token == -1:
-                outputs.append(self._fail(request))
+                outputs += self._fail(request)
             else:
                 outputs.append(self._advance(request, token, logprobs[index] if logprobs else None))
             if request.ended:
@@ -265,10 +266,20 @@ class Scheduler:
             logprobs=None if request.sampling.prompt_logprobs is None else request.scores,
         )
 
-    def _fail(self, request: Request) -> Output:
+    def _fail(self, request: Request) -> list[Output]:
+        """For logits that are not finite. A request that began from a prefix hit first tries again without one.
+
+        Attention weighs a chunk's later tokens by zero, so a NaN in one spoils the pages of those before it too. Other
+        requests may take those pages before it shows, or after their writer was aborted.
+        """
         self._end(request)
-        self.cache.forget(request)  # what it cached may hold the same NaNs
-        return Output(request.id, None, error="The model's logits for this request were not finite.")
+        self.cache.forget(request)
+        if not request.borrowed:
+            return [Output(request.id, None, error="The model's logits for this request were not finite.")]
+        # A copy, so that the result of a chunk that is still in flight is dropped.
+        self._open[request.id] = again = dataclasses.replace(request, ended=False, wary=True, cached_tokens=0)
+        self._planner.enqueue(again)
+        return []
 
     def _end(self, request: Request) -> None:
         request.ended = True

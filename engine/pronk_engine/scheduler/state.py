@@ -27,6 +27,7 @@ class Request:
     digests: list[bytes] = field(default_factory=list)  # one for each page of `tokens` that is wholly known
     scores: list[Logprobs] = field(default_factory=list)  # for prompt tokens 1 onwards
     ended: bool = False
+    wary: bool = False  # takes no prefix hit, since one led to logits that were not finite
     cached_tokens: int | None = None  # set by the first admission
     started_at: float | None = None
     link_seconds_at_start: float = 0.0
@@ -39,6 +40,7 @@ class Request:
 
     # Set anew by each admission.
     slot: int = 0  # 0 while waiting
+    borrowed: bool = False  # it began from a prefix hit
     prefill_end: int = 0  # how many tokens were known
     planned: int = 0  # positions that are cached, or in a step that has been sent. While it waits, a guess
     plain_until: int = 0  # up to this position, its decodes need no page, snapshot or mask
