@@ -1,10 +1,11 @@
 """The life of a child process: it reports its failure, and does not outlive its parent."""
 
+import ctypes
 import gc
 import os
+import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,15 +15,15 @@ from pronk_engine.channel import Channel, ChannelClosed
 from pronk_engine.errors import StartupError
 from pronk_engine.messages import Failed
 
-_PARENT_POLL_SECONDS = 0.25
+_PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 
 
 def run_child(main: Callable[[Channel, list[Channel]], None]) -> None:
     """Calls `main` with the channel to the parent and those to other children, as `Processes` passed them."""
     parent_pid, *descriptors = map(int, sys.argv[1:])
-    # A rank that is stuck in a collective reads no channel, so it would not see one close.
-    watcher = threading.Thread(target=_exit_after, args=(parent_pid,), name="parent-watch", daemon=True)
-    watcher.start()
+    _die_with(parent_pid)
+    # systemd signals every process of a service, and the parent needs its children until it has drained.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for descriptor in descriptors:
         # A compiler that inherited a channel would hold it open after this process died.
         os.set_inheritable(descriptor, False)
@@ -30,7 +31,7 @@ def run_child(main: Callable[[Channel, list[Channel]], None]) -> None:
     with reporting_failure(parent):
         main(parent, peers)
     # Wait to be killed. To exit would fail the other children too, and bury the first cause under theirs.
-    watcher.join()
+    threading.Event().wait()
 
 
 @contextmanager
@@ -53,7 +54,9 @@ def calm_collector() -> None:
     gc.set_threshold(100_000)
 
 
-def _exit_after(parent_pid: int) -> None:
-    while os.getppid() == parent_pid:
-        time.sleep(_PARENT_POLL_SECONDS)
-    os._exit(1)
+def _die_with(parent_pid: int) -> None:
+    """Leaves that to the kernel. A process that is stopped, or stuck with the interpreter's lock, cannot end itself."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)):
+        raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
+    if os.getppid() != parent_pid:  # it went before that
+        os._exit(1)

@@ -6,7 +6,9 @@ import selectors
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from socket import socket, socketpair
@@ -60,13 +62,10 @@ class Processes:
         """Runs a module of this package, and hands it the `links`, which are then closed here."""
         ours, theirs = socketpair()
         descriptors = [connection.fileno() for connection in (theirs, *links)]
+        started: Future[subprocess.Popen[bytes]] = Future()
         with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"pronk_engine.{module}", *map(str, (os.getpid(), *descriptors))],
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                start_new_session=True,  # so that a terminal's Ctrl-C reaches the parent alone
-            )
+            threading.Thread(target=_run, args=(module, descriptors, started), name="pronk-parent", daemon=True).start()
+            process = started.result()
         self._children.append(process)
         for link in links:
             link.close()
@@ -114,3 +113,19 @@ class Processes:
             child.wait()
         for key in self._everyone.get_map().values():
             key.data.channel.close()
+
+
+def _run(module: str, descriptors: list[int], started: Future[subprocess.Popen[bytes]]) -> None:
+    """Lasts as long as the child, which the kernel kills when the thread that started it ends."""
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"pronk_engine.{module}", *map(str, (os.getpid(), *descriptors))],
+            stdin=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            start_new_session=True,  # so that a terminal's Ctrl-C reaches the parent alone
+        )
+    except Exception as error:
+        started.set_exception(error)
+    else:
+        started.set_result(process)
+        process.wait()

@@ -347,7 +347,9 @@ def test_a_killed_child_fails_open_requests_and_leaves_no_process(config, module
         assert is_idle(engine)
 
 
-@pytest.mark.parametrize(("module", "ranks"), [("runner.rank", 2), ("scheduler.process", 1)])
+@pytest.mark.parametrize(
+    ("module", "ranks"), [pytest.param("runner.rank", 2, marks=pytest.mark.slow), ("scheduler.process", 1)]
+)
 def test_a_stuck_child_fails_the_engine_but_idleness_and_a_slow_caller_do_not(config, module: str, ranks: int) -> None:
     before = children()
     with Engine(replace(config, tensor_parallel_size=ranks, step_timeout=3)) as engine:
@@ -415,6 +417,7 @@ def test_children_survive_ctrl_c_but_not_their_parent(config: EngineConfig, tmp_
 
         os.killpg(parent.pid, signal.SIGINT)
         assert parent.stdout.readline() == "2\n"
+        running("runner.rank", orphans)[0].suspend()  # so that it could not end itself
         parent.kill()
 
         assert len(orphans) == 2
