@@ -33,11 +33,12 @@ B = TypeVar("B", bound=GenerationBody)
 
 
 class App:
-    """The ASGI application. It answers 503 until it is given a `service`."""
+    """The ASGI application. It answers 503 until it is given a `service`, and again once it is `draining`."""
 
     def __init__(self, options: ServerOptions | None = None) -> None:
         options = options or ServerOptions()
         self.service: Service | None = None
+        self.draining = False
         self._admission = Admission(options)
         self._slo = None if options.ttft_slo_ms is None else options.ttft_slo_ms / 1e3
         api = FastAPI(openapi_url=None)
@@ -66,7 +67,18 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._handle(scope, receive, send)
 
+    @property
+    def busy(self) -> bool:
+        """Whether a request to generate is open."""
+        return self._admission.busy
+
     def _ready(self) -> Service:
+        service = self._loaded()
+        if self.draining:
+            raise ApiError("The server is stopping.", status=503, code="draining", retry_after=1)
+        return service
+
+    def _loaded(self) -> Service:
         if self.service is None:
             raise ApiError("The model is still loading.", status=503, code="starting")
         if self.service.engine.failure is not None:
@@ -108,7 +120,7 @@ class App:
         return Response()
 
     async def _metrics(self) -> Response:
-        return Response(self._ready().metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(self._loaded().metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     def _openapi(self) -> Response:
         return _json(openapi.document(self._ready().names))

@@ -48,6 +48,8 @@ class ApiError(Exception):
             headers["WWW-Authenticate"] = "Bearer"
         if self.status == 503:
             headers["Retry-After"] = str(self.retry_after)
+        if self.code == "draining":
+            headers["Connection"] = "close"  # so that the retry can reach another replica
         return Response(self.envelope(), self.status, headers, media_type="application/json")
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from pronk_server.job import Job, Json
 from pronk_server.timings import Timings
 
 HEARTBEAT_SECONDS = 10.0
+MOST_UNSENT = 2**18  # of a stream's tokens and their likeliest rivals, at about 120 bytes each
+TOKENS_A_TURN = 256  # so that a stream which catches up leaves the event loop to others in between
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,9 @@ class Generation:
         self._metrics = job.service.metrics
         self._running: dict[int, _Running] = {}
         self._outputs: deque[Output] = deque()
+        rivals = job.choices[0].sampling.logprobs or 0
+        self._most_unsent = MOST_UNSENT // (1 + rivals) if job.body.stream else math.inf
+        self._overrun = False
         self._wake = asyncio.Event()
         self._refused = False
         self._prompts_read: set[int] = set()
@@ -59,8 +65,7 @@ class Generation:
 
     async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
         self._heartbeat.cancel()
-        for request_id in self._running:
-            self._engine.abort(request_id)
+        self._abort()
         elapsed = time.monotonic() - self._arrival.time
         if error:
             outcome = "refused" if self._refused else "failed" if issubclass(error, Exception) else "aborted"
@@ -86,8 +91,11 @@ class Generation:
 
     async def wait(self) -> Iterator[Delta]:
         """Waits for deltas, but gives none at each heartbeat. `usage` and `timings` advance as they are read."""
-        await self._wake.wait()
+        await (asyncio.sleep(0) if self._outputs else self._wake.wait())
         self._wake.clear()
+        if self._overrun:
+            message = f"The stream was read too slowly, and fell over {self._most_unsent} tokens behind the model."
+            raise ApiError(message, status=408, code="slow_client")
         return self._deltas()
 
     def usage(self) -> Json:
@@ -113,8 +121,18 @@ class Generation:
             await asyncio.sleep(0)  # many long prompts would otherwise hold the loop
 
     def _receive(self, output: Output) -> None:
+        if self._overrun:
+            return
         self._outputs.append(output)
+        if len(self._outputs) > self._most_unsent:
+            self._overrun = True
+            self._outputs.clear()
+            self._abort()
         self._wake.set()
+
+    def _abort(self) -> None:
+        for request_id in self._running:
+            self._engine.abort(request_id)
 
     def _beat(self) -> None:
         # One repeating timer, because a timeout on each wait would cost more than the token it waits for.
@@ -122,7 +140,9 @@ class Generation:
         self._wake.set()
 
     def _deltas(self) -> Iterator[Delta]:
-        while self._outputs:
+        for _ in range(TOKENS_A_TURN):
+            if not self._outputs:
+                return
             output = self._outputs.popleft()
             running = self._running.get(output.request_id)
             if running is None:

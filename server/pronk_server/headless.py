@@ -7,7 +7,7 @@ from pronk_engine import EngineConfig
 from pronk_engine.nodes.follower import follow
 from pronk_server.progress import show_progress
 
-LEEWAY_SECONDS = 3  # node 0 may get its signal later, and starts its own count after half a second
+LEEWAY_SECONDS = 3  # node 0 may get its signal later
 
 
 def run_headless(config: EngineConfig, shutdown_timeout: int) -> None:

@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import uvicorn
-from starlette.types import ASGIApp
 
 from pronk_engine import Engine, EngineConfig, EngineError, StartupError
 from pronk_engine.hub import fetch_metadata
@@ -23,6 +22,9 @@ from pronk_server.prompts import Prompter, family_of
 from pronk_server.sampling import SamplingDefaults
 from pronk_server.service import Service
 from pronk_server.tokenizer import Tokenizer
+
+FAILED_SECONDS = 2  # for which a server whose engine has failed says so, before it exits
+UNREAD_SECONDS = 60  # after which the kernel drops a connection that takes nothing of what is sent to it
 
 log = logging.getLogger(__name__)
 
@@ -59,17 +61,21 @@ def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -
         log.info("Ready in %.1f s: serving %s at %s/v1", time.monotonic() - started, service.name, url)
         while service.engine.failure is None:
             time.sleep(0.1)
-        raise EngineError(f"The engine failed: {service.engine.failure}")
+        time.sleep(FAILED_SECONDS)
+    if app.service and app.service.engine.failure is not None:  # perhaps only during the drain
+        raise EngineError(f"The engine failed: {app.service.engine.failure}")
 
 
 @contextmanager
 def serve_http(
-    app: ASGIApp, listener: socket.socket, close_engine: Callable[[], None], grace: int = GRACE_SECONDS
+    app: App, listener: socket.socket, close_engine: Callable[[], None], grace: int = GRACE_SECONDS
 ) -> Iterator[None]:
     """Answers requests from a thread, which leaves the main one free to load the model and take signals.
 
-    On leaving, open requests get `grace` seconds to finish. Closing the engine then gives the rest an error to send.
+    On leaving, new requests get a 503, and open ones `grace` seconds to finish. Closing the engine then gives the rest
+    an error to send.
     """
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)  # connections inherit it
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -87,15 +93,23 @@ def serve_http(
         server.run([listener])
         stopped.set()
 
+    def drain() -> None:
+        deadline = time.monotonic() + grace
+        if app.busy:
+            log.info("Stopping: open requests have %d s to finish, unless Ctrl-C ends them now", grace)
+        while time.monotonic() < deadline and not (app.service and app.service.engine.failure):
+            server.should_exit = server.should_exit or not app.busy  # it then sends what is left of the last replies
+            if stopped.wait(0.05):
+                return
+
     threading.Thread(target=serve, name="http", daemon=True).start()
     try:
         yield
     finally:
-        server.should_exit = True
+        app.draining = True
         with suppress(KeyboardInterrupt):
-            if grace and not stopped.wait(0.5):
-                log.info("Stopping: open requests have %d s to finish, unless Ctrl-C ends them now", grace)
-                stopped.wait(grace)
+            drain()
+        server.should_exit = True
         close_engine()
         stopped.wait(2)  # a client that has stopped reading must not keep the process alive
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.server.client import Client, eventually
+from tests.server.client import COMPLETIONS, Client, eventually
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PRONK = str(Path(sys.executable).with_name("pronk"))
@@ -27,8 +27,8 @@ class Server(Client):
 
 
 @contextmanager
-def pronk_process(log, model, *flags):
-    command = [PRONK, "serve", str(model), "--device", "cpu", "--port", "0", *flags]
+def pronk_process(log, model, *flags, prefix=()):
+    command = [*prefix, PRONK, "serve", str(model), "--device", "cpu", "--port", "0", *flags]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
         try:
             yield process
@@ -37,14 +37,24 @@ def pronk_process(log, model, *flags):
 
 
 @contextmanager
-def pronk_serve(folder, model, *flags):
+def pronk_serve(folder, model, *flags, prefix=()):
     """Yields as soon as the server listens."""
     log = folder / "log"
-    with pronk_process(log, model, *flags) as process:
+    with pronk_process(log, model, *flags, prefix=prefix) as process:
         assert eventually(lambda: "/health" in log.read_text()), log.read_text()
         url = re.search(r"http://127\.0\.0\.1:\d+", log.read_text())[0]
         with Server(url, str(model), process, log) as server:
             yield server
+
+
+@contextmanager
+def begun_stream(server, tokens):
+    """Yields the events after the first."""
+    body = {"prompt": [5], "max_tokens": tokens, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", COMPLETIONS, json=body) as response:
+        events = (line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: "))
+        next(events)
+        yield events
 
 
 def all_ended(processes):

@@ -16,9 +16,10 @@ from pronk_engine import EngineConfig, StartupError
 from pronk_engine.runner.device import Device
 from pronk_engine.runner.loading import load_model
 from pronk_server import cli, lifecycle
+from pronk_server.app import App
 from pronk_server.options import ServerOptions
 from tests.server.client import CHAT, HELLO, SMOLLM2, Client, eventually
-from tests.server.scripted import ScriptedEngine
+from tests.server.scripted import ScriptedEngine, scripted
 
 TEMPLATE = "{{ greeting }}\n{% for message in messages %}{{ message.content }}\n{% endfor %}é"
 
@@ -275,9 +276,10 @@ def test_a_flag_that_does_not_suit_the_model_is_refused_by_name(load, tmp_path, 
 
 
 @pytest.mark.parametrize("grace", [0, 1])
-def test_open_requests_get_the_shutdown_timeout(app, engine, grace):
-    engine.hold_after = 1
-    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+def test_open_requests_get_the_shutdown_timeout(tokenizer, grace):
+    app = App()
+    with socket.create_server(("127.0.0.1", 0)) as listener, scripted(app, tokenizer) as engine, ExitStack() as stack:
+        engine.hold_after = 0
         client = stack.enter_context(Client(f"http://127.0.0.1:{listener.getsockname()[1]}", "scripted"))
         with lifecycle.serve_http(app, listener, lambda: engine.fail("Closed."), grace):
             stack.enter_context(client.begin(CHAT, messages=HELLO))

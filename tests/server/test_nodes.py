@@ -18,7 +18,7 @@ from pronk_engine.runner import loading
 from tests.engine.checkpoints import load_reference, random_tokens, reference_logprobs, tiny_glm, write_checkpoint
 from tests.engine.in_process import make_runner
 from tests.server.client import COMPLETIONS, eventually
-from tests.server.process import all_ended, pronk_process, pronk_serve
+from tests.server.process import all_ended, begun_stream, pronk_process, pronk_serve
 
 
 @pytest.fixture(scope="module")
@@ -53,16 +53,6 @@ def two_nodes(folder, model, port, *flags):
     ):
         server.wait_until_ready()
         yield server, node, log, [*psutil.Process(server.process.pid).children(), *psutil.Process(node.pid).children()]
-
-
-@contextmanager
-def begun_stream(server, tokens):
-    """Yields the events after the first."""
-    body = {"prompt": [5], "max_tokens": tokens, "ignore_eos": True, "stream": True}
-    with server.http.stream("POST", COMPLETIONS, json=body) as response:
-        events = (line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: "))
-        next(events)
-        yield events
 
 
 def test_two_nodes_equal_transformers_and_drain_together(tmp_path, model, port):

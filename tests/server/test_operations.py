@@ -10,9 +10,11 @@ import pytest
 from msgspec.structs import replace
 
 from pronk_engine import Logprobs
+from pronk_server.app import App
 from tests.server.client import CHAT, COMPLETIONS, HELLO, eventually
-from tests.server.scripted import scripted
+from tests.server.scripted import scripted, serving
 
+LONG_NAME = "x" * 2**14  # is in every chunk, so that a few hundred fill the sockets' buffers
 PARTS = {
     "tokenize_ms": "pronk:request_tokenize_time_seconds",
     "queue_ms": "vllm:request_queue_time_seconds",
@@ -81,6 +83,33 @@ def test_hanging_up_aborts_running_and_queued_requests(client, engine, caplog, s
     assert eventually(lambda: client.load() == (0, 0, 0))
     assert eventually(lambda: caplog.text.count(" aborted: ") == 3)
     assert {record.levelno for record in caplog.records} == {logging.INFO}
+
+
+def test_a_stream_that_is_not_read_is_cut_off_and_one_that_only_pauses_is_whole(app, client, engine, monkeypatch):
+    monkeypatch.setattr("pronk_server.generation.MOST_UNSENT", 1000)
+    engine.script, engine.tokens_a_step, app.service.name = [5] * 1000, 4, LONG_NAME
+    body = {"prompt": [5], "max_tokens": 1000, "stream": True}
+    with (
+        client.http.stream("POST", COMPLETIONS, json=body | {"n": 3}) as unread,
+        client.http.stream("POST", COMPLETIONS, json=body) as paused,
+    ):
+        assert eventually(lambda: len(engine.submitted) == 4 and client.load() == (0, 0, 0))
+        assert client.complete(max_tokens=1).usage.completion_tokens == 1
+        (*cut, error), (*whole, done) = (each.read().strip().split(b"\n\n") for each in (unread, paused))
+
+    assert b'"code":"slow_client"' in error and len(cut) < 2000
+    assert (sum(event.startswith(b"data:") for event in whole), done) == (1000, b"data: [DONE]")
+
+
+def test_a_connection_that_takes_nothing_is_dropped_and_gives_up_its_place(monkeypatch):
+    monkeypatch.setattr("pronk_server.lifecycle.UNREAD_SECONDS", 1)
+    app = App()
+    with serving(app) as client, scripted(app, None) as engine:
+        engine.script, engine.tokens_a_step, engine.hold_after, app.service.name = [5] * 1001, 100, 1000, LONG_NAME
+        with client.begin(COMPLETIONS, prompt=[5], max_tokens=2000, stream=True):
+            assert eventually(lambda: engine.submitted)
+
+            assert eventually(lambda: not app.busy and client.load() == (0, 0, 0), seconds=30)
 
 
 @pytest.mark.parametrize("route", [COMPLETIONS, "/tokenize"])

@@ -18,7 +18,7 @@ from pronk_engine.hub import fetch_metadata
 from tests.engine.checkpoints import load_reference, reference_logprobs, tiny_minimax, write_checkpoint, write_fp8_twin
 from tests.server.client import CHAT, COMPLETIONS, HELLO, SMOLLM2, eventually
 from tests.server.markup import vocabulary
-from tests.server.process import GRANITE, all_ended, pronk_serve
+from tests.server.process import GRANITE, all_ended, begun_stream, pronk_serve
 
 CONVERSATIONS = [
     [{"role": "user", "content": "What is the capital of France?"}],
@@ -189,6 +189,7 @@ def test_a_borrowed_tokenizer_serves_chat_until_the_engine_dies(tmp_path, tiny_m
             lines = filter(None, response.iter_lines())
             next(lines)
             children[-1].kill()
+            assert eventually(lambda: server.http.get("/health").status_code == 503)
             *_, last = lines
 
         assert json.loads(last.removeprefix("data: "))["error"]["code"] == "engine_failed"
@@ -214,20 +215,29 @@ def test_an_mxfp8_minimax_on_two_ranks_equals_transformers(tmp_path):
     assert reply.choices[0].logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_second_signal_ends_open_requests_with_an_error(tmp_path, tiny_model):
-    with pronk_serve(tmp_path, tiny_model, "--load-format", "dummy") as server, ThreadPoolExecutor() as pool:
-        server.wait_until_ready()
+def test_a_signal_refuses_new_work_while_streams_finish_and_a_second_ends_the_rest(tmp_path, tiny_model):
+    flags = "--load-format", "dummy", "--shutdown-timeout", "200"
+    with pronk_serve(tmp_path, tiny_model, *flags) as server, ThreadPoolExecutor() as pool:
+        children = psutil.Process(server.wait_until_ready().process.pid).children()
         body = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
         whole, stream = (pool.submit(server.http.post, COMPLETIONS, json=body | {"stream": s}) for s in (False, True))
         assert eventually(lambda: server.load()[0] == 2)
 
-        server.process.terminate()
-        assert eventually(lambda: "Stopping" in server.log.read_text())
+        with begun_stream(server, 100) as events:
+            for process in (server.process, *children):  # as systemd does
+                process.terminate()
+            assert eventually(lambda: "Stopping" in server.log.read_text())
+            for refused in (server.http.post(COMPLETIONS, json=body), server.http.get("/health")):
+                assert (refused.status_code, refused.json()["error"]["code"]) == (503, "draining")
+                assert (refused.headers["retry-after"], refused.headers["connection"]) == ("1", "close")
+            assert list(events)[99:] == ["[DONE]"]
+        assert server.load()[0] == 2
         server.process.terminate()
 
         assert (whole.result().status_code, whole.result().json()["error"]["type"]) == (500, "server_error")
         assert stream.result().text.endswith(f"data: {whole.result().text}\n\n")
         assert server.process.wait(60) == 0
+    assert all_ended(children)
     assert "Traceback" not in server.log.read_text()
 
 
