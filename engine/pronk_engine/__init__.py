@@ -3,6 +3,7 @@
 from pronk_engine.config import EngineConfig
 from pronk_engine.engine import Engine
 from pronk_engine.errors import ContextLengthExceeded, EngineError, InvalidRequest, StartupError
+from pronk_engine.home import provide_home
 from pronk_engine.request import MAX_LOGPROBS, Completion, FinishReason, Logprobs, Output, Prefill, SamplingParams
 from pronk_engine.stats import Stats
 from pronk_engine.step import Capacity
@@ -24,3 +25,5 @@ __all__ = [
     "StartupError",
     "Stats",
 ]
+
+provide_home()  # here, since none of the modules above imports torch or the hub client

@@ -1,6 +1,7 @@
 """Chooses a rank's device and number format, and says how much memory it may take there."""
 
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from pronk_engine.errors import StartupError
 
 HOPPER = (9, 0)
 GIB = 2**30
+# NCCL keeps a pool of some 30 MiB in /dev/shm for each rank, and buffers beside it. Its manual asks for 1 GiB in all.
+SHARED_BYTES_A_RANK = 64 * 2**20
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))  # v2, v1
 
 
@@ -63,11 +66,22 @@ def claim_device(config: EngineConfig, rank: int) -> Device:
             f"--tensor-parallel-size {config.tensor_parallel_size} needs {ranks} GPUs on this machine; "
             f"torch sees {torch.cuda.device_count()}."
         )
+    if ranks > 1 and not shares_gpu():
+        _check_shared_memory(ranks)
     os.environ.setdefault("TORCH_SYMM_MEM_DISABLE_MULTICAST", "1")  # which no kernel here uses
     torch.cuda.set_device(index)
     free, total = torch.cuda.mem_get_info()
     allowance = min(free, int(total * config.gpu_memory_utilization)) // sharers
     return Device(torch.device("cuda", index), torch.bfloat16, allowance)
+
+
+def _check_shared_memory(ranks: int) -> None:
+    """NCCL would find out in its first collective, after the weights have loaded, and report only a system error."""
+    if (free := shutil.disk_usage("/dev/shm").free) < ranks * SHARED_BYTES_A_RANK:
+        raise StartupError(
+            f"/dev/shm has {free >> 20} MiB free, which is too little for NCCL with {ranks} ranks. Give it 1 GiB: "
+            "--shm-size 1g in Docker, or an emptyDir with `medium: Memory` in Kubernetes."
+        )
 
 
 def _host_memory() -> int:
