@@ -1,0 +1,1 @@
+"""What `pronk check` learns of a machine before it loads the model."""
