@@ -24,6 +24,7 @@ spec:
             - --pool-name=pronk
             - --pool-namespace=$(NAMESPACE)
             - --config-file=/config/picker-config.yaml
+            - --refresh-metrics-interval=250ms  # not 50: each scrape takes time from the loop that streams tokens
             - --tracing=false
             - --metrics-endpoint-auth=false  # which would need a ClusterRole
           env:
