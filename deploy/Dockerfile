@@ -30,14 +30,15 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home pronk \
-    && install -d -m 1777 /cache/weights
+    && install -d -m 1777 /cache/weights /cache/kernels
 COPY --from=cpu-packages /opt/pronk /opt/pronk
 ENV PATH=/opt/pronk/bin:$PATH \
-    HF_HOME=/cache/weights
+    HF_HOME=/cache/weights \
+    TRITON_CACHE_DIR=/cache/kernels
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-cache-dir --no-deps /wheel/*.whl && pip check
 USER 10001:10001
-VOLUME /cache/weights
+VOLUME /cache/weights /cache/kernels
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30m CMD ["python", "-c", \
     "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health'); assert c.getresponse().status == 200"]

@@ -5,12 +5,8 @@ services:
       target: gpu
     image: pronk:gpu
     shm_size: 8g  # for NCCL
-    volumes: ["kernels:/cache/kernels"]
     deploy:
       resources:
         reservations:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
-
-volumes:
-  kernels:

@@ -14,7 +14,7 @@ services:
     # With no value, each is passed on only if it is set. An empty key would stop the start.
     environment: [PRONK_API_KEY, HF_TOKEN]
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["weights:/cache/weights"]
+    volumes: ["weights:/cache/weights", "kernels:/cache/kernels"]
     restart: unless-stopped
 
   prometheus:
@@ -42,4 +42,5 @@ services:
 
 volumes:
   weights:
+  kernels:
   prometheus:

@@ -96,9 +96,8 @@ def test_the_entry_point_serves_a_stranger_and_drains_on_sigterm(build, target, 
 
         def healthy():
             assert outer.poll() is None, log.read_text()
-            return not subprocess.run(
-                beside(*dockerfile.command(target, "HEALTHCHECK")), capture_output=True
-            ).returncode
+            check = beside(*dockerfile.command(target, "HEALTHCHECK"))
+            return subprocess.run(check, capture_output=True).returncode == 0
 
         assert eventually(lambda: outer.poll() is not None or "answers 503" in log.read_text(), 180)
         assert not healthy()
@@ -113,7 +112,7 @@ def test_the_entry_point_serves_a_stranger_and_drains_on_sigterm(build, target, 
 @pytest.mark.parametrize("target", ["cpu", "gpu"])
 def test_any_user_can_fill_the_volumes(build, target):
     image, settings = build(target), dict(dockerfile.steps(target))
-    caches = [image.environment[name] for name in ("HF_HOME", "TRITON_CACHE_DIR") if name in image.environment]
+    caches = [image.environment[name] for name in ("HF_HOME", "TRITON_CACHE_DIR")]
     assert caches == settings["VOLUME"].split()
     for user in settings["USER"], STRANGER:
         run(*image.enter(user, "touch", *(f"{cache}/{user}" for cache in caches)))

@@ -55,7 +55,8 @@ def free_address():
 def small_model(folder):
     """For dummy weights."""
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(releases.SMOLLM2 | {"num_hidden_layers": 1, "vocab_size": 512}))
+    sizes = {"num_hidden_layers": 1, "vocab_size": 512, "hidden_size": 256, "num_attention_heads": 4}
+    (folder / "config.json").write_text(json.dumps(releases.SMOLLM2 | sizes | {"num_key_value_heads": 2}))
     return folder
 
 
