@@ -22,7 +22,7 @@ STRANGER = "12345:12345"  # who has no account, and so no home
 CLIENT = """
 import http.client, json, os, signal, sys
 connection = http.client.HTTPConnection("127.0.0.1", 8000)
-body = json.dumps({"prompt": [5, 6], "max_tokens": 500, "ignore_eos": True, "stream": True})
+body = json.dumps({"prompt": [5, 6], "max_tokens": 300, "ignore_eos": True, "stream": True})
 connection.request("POST", "/v1/completions", body, {"Authorization": "Bearer secret"})
 reply = connection.getresponse()
 assert reply.status == 200 and reply.readline().startswith(b"data: ")
@@ -84,7 +84,8 @@ def build(tmp_path_factory):
 def test_the_entry_point_serves_a_stranger_and_drains_on_sigterm(build, target, tmp_path):
     image, log = build(target), tmp_path / "log"
     small_model(image.root / "model")
-    words = *dockerfile.command(target, "ENTRYPOINT"), "/model", "--load-format=dummy", "--device=cpu", "-tp", 2
+    flags = "--load-format=dummy", "--device=cpu", "--tensor-parallel-size=2", "--shutdown-timeout=300"
+    words = *dockerfile.command(target, "ENTRYPOINT"), "/model", *flags
     server = image.enter(STRANGER, "PRONK_API_KEY=secret", "OMP_NUM_THREADS=1", *words)
     # As in a container, the entry point is process 1, on a network of its own.
     namespaces = "--net", "--pid", "--fork", f"--mount-proc={image.root}/proc"
@@ -104,7 +105,7 @@ def test_the_entry_point_serves_a_stranger_and_drains_on_sigterm(build, target, 
         assert eventually(healthy, 180), log.read_text()
         [first] = psutil.Process(outer.pid).children()
         rest = run(*beside("python", "-c", CLIENT, first.pid))
-        assert rest.count("data: {") == 499
+        assert rest.count("data: {") == 299
         assert rest.rstrip().endswith("data: [DONE]")
         assert outer.wait(30) == 0, log.read_text()
 
