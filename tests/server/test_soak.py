@@ -154,7 +154,8 @@ def test_every_request_ends_once_and_nothing_is_left(server, requests):
         asyncio.run(traffic.play_round())
         assert eventually(lambda: server.load() == (0, 0, 0))
         for name, process in processes.items():
-            memory[name].append(process.memory_info().rss / 2**20)
+            info = process.memory_info()  # pages of files come and go with the machine's load
+            memory[name].append((info.rss - info.shared) / 2**20)
 
     endings, preemptions = Counter(traffic.endings.values()), server.metric("vllm:num_preemptions_total")
     print(f"{time.monotonic() - started:.0f} s, {dict(endings)}, {preemptions:.0f} preemptions")
