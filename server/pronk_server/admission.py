@@ -48,20 +48,19 @@ class Admission:
                 f"The request makes {choices} choices, over the --max-num-queued-reqs of {self._max_choices}.",
                 "n" if job.n > 1 else job.prompt_param,
             )
+        self._release(task)  # at once, or a request that is refused here would turn others away until its 503 is sent
         self._take(task, choices, self._max_choices)
         self._prefilling[task] = job.choices
         self._backlog += sum(len(choice.prompt) for choice in job.choices)
 
     def _take(self, task: asyncio.Task[Any], places: int, limit: int | None) -> None:
-        """In place of any that the task holds."""
-        more = places - self._places.get(task, 0)
-        if limit is not None and self._taken + more > limit:
+        if limit is not None and self._taken + places > limit:
             raise _full(f"--max-num-queued-reqs of {limit}")
         # As in vLLM, the request's own prompt is not counted, so one longer than the limit can still be served.
         if self._backlog >= self._max_tokens and self._count_backlog() >= self._max_tokens:
             raise _full(f"--max-num-queued-tokens of {self._max_tokens}")
         self._places[task] = places
-        self._taken += more
+        self._taken += places
 
     def _count_backlog(self) -> int:
         choices = (choice for choices in self._prefilling.values() for choice in choices)
