@@ -2,6 +2,7 @@
 
 import logging
 import socket
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -30,8 +31,14 @@ def pronk() -> None:
     """An OpenAI-compatible inference server."""
 
 
-@main.command(cls=vllm_flags.Command, context_settings=vllm_flags.SETTINGS, epilog=vllm_flags.HELP)
-def serve(
+command = partial(main.command, cls=vllm_flags.Command, context_settings=vllm_flags.SETTINGS, epilog=vllm_flags.HELP)
+
+
+@command(
+    "check", help="Check this machine, the kernels and MODEL's answers, with the flags that you will serve it with."
+)
+@command("serve", help="Serve MODEL over OpenAI's HTTP API. TOKENS may be written as 32k (32,000) or 32K (32,768).")
+def start(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A hub id, a folder or the name of a preset.")],
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 lets other machines in.")] = "127.0.0.1",
@@ -155,7 +162,6 @@ def serve(
     data_parallel_size: Annotated[int, Option("--data-parallel-size", "-dp", hidden=True)] = 1,
     pipeline_parallel_size: Annotated[int, Option("--pipeline-parallel-size", "-pp", hidden=True)] = 1,
 ) -> None:
-    """Serve MODEL over OpenAI's HTTP API. TOKENS may be written as 32k (32,000) or 32K (32,768)."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in ("pronk_server", "pronk_engine"):
         logging.getLogger(package).setLevel(logging.INFO)
@@ -195,7 +201,8 @@ def serve(
             speculative_backoff=backoff,
         )
         check_config(config)
-        if node_rank:
+        checking = context.command.name == "check"
+        if node_rank and not checking:
             return run_headless(config, shutdown_timeout)
         options = ServerOptions(
             names=tuple(filter(None, served_model_name or ())),
@@ -210,9 +217,12 @@ def serve(
             template_kwargs=flag_values.template_kwargs(default_chat_template_kwargs),
             generation_config=generation_config,
         )
-        with _listen(host, port) as listener:
-            # This import takes seconds, which neither --help, a bad flag nor a port in use should wait for.
-            from pronk_server.lifecycle import run
+        with _listen(*(("127.0.0.1", 0) if checking else (host, port))) as listener:
+            # These imports take seconds, which neither --help, a bad flag nor a port in use should wait for.
+            if checking:
+                from pronk_server.check.report import run
+            else:
+                from pronk_server.lifecycle import run
 
             run(config, options, listener)
     except (StartupError, EngineError) as error:

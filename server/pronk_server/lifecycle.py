@@ -13,7 +13,7 @@ from pathlib import Path
 
 import uvicorn
 
-from pronk_engine import Engine, EngineConfig, EngineError, StartupError
+from pronk_engine import Capacity, Engine, EngineConfig, EngineError, StartupError
 from pronk_engine.hub import fetch_metadata
 from pronk_server.app import App
 from pronk_server.options import GRACE_SECONDS, ServerOptions
@@ -29,8 +29,16 @@ UNREAD_SECONDS = 60  # after which the kernel drops a connection that takes noth
 log = logging.getLogger(__name__)
 
 
-def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -> None:
-    """Serves until SIGINT or SIGTERM. Raises StartupError, or EngineError if the engine fails later."""
+def run(
+    config: EngineConfig,
+    options: ServerOptions,
+    listener: socket.socket,
+    visit: Callable[[Capacity], None] | None = None,
+) -> None:
+    """Serves until SIGINT or SIGTERM, or for the length of a `visit`.
+
+    Raises StartupError, or EngineError if the engine fails later.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -59,9 +67,12 @@ def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -
         if limits.drafts:
             log.info("Drafting up to %d tokens a step for each request", limits.drafts)
         log.info("Ready in %.1f s: serving %s at %s/v1", time.monotonic() - started, service.name, url)
-        while service.engine.failure is None:
-            time.sleep(0.1)
-        time.sleep(FAILED_SECONDS)
+        if visit:
+            visit(limits)
+        else:
+            while service.engine.failure is None:
+                time.sleep(0.1)
+            time.sleep(FAILED_SECONDS)
     if app.service and app.service.engine.failure is not None:  # perhaps only during the drain
         raise EngineError(f"The engine failed: {app.service.engine.failure}")
 

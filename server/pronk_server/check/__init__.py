@@ -1,0 +1,1 @@
+"""`pronk check`: a first run on a user's own machine and weights."""
