@@ -23,7 +23,7 @@ from tests.engine.in_process import InProcess
 from tests.kernels.cases import DEVICE, make_layout
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_split_batches_match_transformers(ranks, tmp_path):
     raw = tiny_glm(72, 6, 6, width=48, layers=4, intermediate_size=96, max_position_embeddings=2048)
     folder, chunk = write_checkpoint(tmp_path / "model", raw), 1031  # which divides by neither

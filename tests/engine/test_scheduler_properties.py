@@ -70,7 +70,7 @@ def play(rng: random.Random, sim: Simulation) -> None:
 
 
 @pytest.mark.parametrize("drafting", [False, True], ids=["plain", "drafts"])
-@pytest.mark.parametrize("steps_in_flight", [1, 2])
+@pytest.mark.parametrize("steps_in_flight", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize("stateful", [False, True], ids=["paged", "stateful"])
 def test_replies_equal_a_run_alone_and_nothing_leaks_or_starves(
     stateful: bool, steps_in_flight: int, drafting: bool

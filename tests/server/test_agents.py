@@ -12,7 +12,7 @@ import torch
 from tests.engine.checkpoints import load_reference, reference_logprobs, tiny_glm, write_checkpoint
 from tests.engine.in_process import InProcess
 from tests.server.client import SMOLLM2
-from tests.server.process import GRANITE, pronk_serve
+from tests.server.process import pronk_serve
 
 
 class Place(pydantic.BaseModel):
@@ -44,7 +44,7 @@ class TestSmolLM2:
     @pytest.fixture(scope="class")
     @staticmethod
     def server(tmp_path_factory):
-        with pronk_serve(tmp_path_factory.mktemp("smollm2"), SMOLLM2) as server:
+        with pronk_serve(tmp_path_factory.mktemp("smollm2"), SMOLLM2, "--max-model-len", "1024") as server:
             yield server.wait_until_ready()
 
     def test_parse_gives_a_pydantic_model(self, server):
@@ -83,21 +83,6 @@ class TestSmolLM2:
             [call] = stream.get_final_completion().choices[0].message.tool_calls
 
         assert isinstance(call.function.parsed_arguments, Place)
-
-
-def test_granite_calls_a_tool_of_its_own_accord_and_reads_the_result(tmp_path):
-    messages, asked = user("What is the weather in Paris?"), {"tools": [WEATHER], "temperature": 0, "max_tokens": 32}
-
-    with pronk_serve(tmp_path, GRANITE, "--max-model-len", "512") as server:
-        [first] = server.wait_until_ready().chat(messages, **asked).choices
-        [call] = first.message.tool_calls
-        messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}]
-        second = server.chat(messages, **asked)
-
-    assert (first.finish_reason, call.function.name) == ("tool_calls", "get_weather")
-    assert json.loads(call.function.arguments) == {"city": "Paris"}
-    assert "17" in second.choices[0].message.content
-    assert second.usage.prompt_tokens_details.cached_tokens > 100
 
 
 class TestHybrid:

@@ -93,6 +93,7 @@ def test_when_a_node_dies_requests_fail_and_no_process_is_left(tmp_path, model, 
     assert server.log.read_text().splitlines()[-1].startswith("error: The engine failed: Node 1 has gone")
 
 
+@pytest.mark.slow
 def test_a_node_that_cannot_load_ends_the_start_of_all_with_its_reason(tmp_path, model, port):
     flags, log = ("--nnodes", "2", "-tp", "2", "--master-port", str(port)), tmp_path / "node1"
     with (
@@ -164,6 +165,7 @@ def test_a_master_port_that_never_answers_is_an_error(config, monkeypatch):
     assert eventually(lambda: "join" not in [thread.name for thread in threading.enumerate()])
 
 
+@pytest.mark.slow
 def test_an_error_around_node_0s_engine_fails_the_others(tmp_path, model, port):
     flags, log = ("--nnodes", "2", "-tp", "2", "--master-port", str(port), "--node-rank", "1"), tmp_path / "log"
     config = EngineConfig(str(model), "cpu", tensor_parallel_size=2, nnodes=2, master_port=port)

@@ -19,6 +19,7 @@ from tests.engine.checkpoints import load_reference, reference_logprobs, tiny_mi
 from tests.server.client import CHAT, COMPLETIONS, HELLO, SMOLLM2, eventually
 from tests.server.markup import vocabulary
 from tests.server.process import GRANITE, all_ended, begun_stream, pronk_serve
+from tests.server.test_agents import WEATHER, user
 
 CONVERSATIONS = [
     [{"role": "user", "content": "What is the capital of France?"}],
@@ -50,17 +51,6 @@ def greedy_replies(server):
 
     with ThreadPoolExecutor() as pool:
         return list(pool.map(ask, CONVERSATIONS))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread_a_process():
-    """OpenMP's threads spin while they wait, which is many times slower when other work shares the cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -145,8 +135,26 @@ class TestSmolLM2:
         assert eventually(lambda: server.load() == (0, 0, 0), seconds=30)
 
 
-@pytest.mark.parametrize(("model", "ranks"), [(SMOLLM2, 3), (GRANITE, 1), (GRANITE, 2)])
-def test_greedy_text_equals_transformers(tmp_path, model, ranks):
+def test_granite_equals_transformers_and_calls_a_tool_of_its_own_accord(tmp_path):
+    messages, asked = user("What is the weather in Paris?"), {"tools": [WEATHER], "temperature": 0, "max_tokens": 32}
+
+    with pronk_serve(tmp_path, GRANITE, "--max-model-len", "384", "--max-num-seqs", "2") as server:
+        replies = greedy_replies(server.wait_until_ready())
+        [first] = server.chat(messages, **asked).choices
+        [call] = first.message.tool_calls
+        messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}]
+        second = server.chat(messages, **asked)
+
+    assert replies == transformers_replies(GRANITE)
+    assert (first.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert json.loads(call.function.arguments) == {"city": "Paris"}
+    assert "17" in second.choices[0].message.content
+    assert second.usage.prompt_tokens_details.cached_tokens > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "ranks"), [(SMOLLM2, 3), (GRANITE, 2)])
+def test_several_ranks_give_transformers_greedy_text(tmp_path, model, ranks):
     expected = transformers_replies(model)
 
     with pronk_serve(tmp_path, model, "--dtype", "float32", "-tp", str(ranks), "--max-model-len", "512") as server:
@@ -268,10 +276,12 @@ def test_an_unknown_architecture_is_one_message(tmp_path):
     assert "gpt2" in failure_of(tmp_path, "--load-format", "dummy").lower()
 
 
+@pytest.mark.slow
 def test_a_rank_count_that_does_not_divide_is_one_message():
     assert re.search(r"\b9\b.*\b2\b|\b2\b.*\b9\b", failure_of(SMOLLM2, "-tp", "2"))
 
 
+@pytest.mark.slow
 def test_a_missing_or_broken_tokenizer_is_one_message(tmp_path, tiny_model):
     assert "has no tokenizer.json" in failure_of(SMOLLM2, "--tokenizer", str(tiny_model))
 
