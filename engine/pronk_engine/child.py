@@ -21,7 +21,7 @@ _PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 def run_child(main: Callable[[Channel, list[Channel]], None]) -> None:
     """Calls `main` with the channel to the parent and those to other children, as `Processes` passed them."""
     parent_pid, *descriptors = map(int, sys.argv[1:])
-    _die_with(parent_pid)
+    die_with(parent_pid)
     # systemd signals every process of a service, and the parent needs its children until it has drained.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for descriptor in descriptors:
@@ -54,7 +54,7 @@ def calm_collector() -> None:
     gc.set_threshold(100_000)
 
 
-def _die_with(parent_pid: int) -> None:
+def die_with(parent_pid: int) -> None:
     """Leaves that to the kernel. A process that is stopped, or stuck with the interpreter's lock, cannot end itself."""
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)):
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")

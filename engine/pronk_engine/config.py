@@ -45,6 +45,11 @@ class EngineConfig(Struct, frozen=True):
     speculative_backoff: bool = True  # draft fewer tokens, or none, while that is predicted to be faster
 
 
+def model_ranks(config: EngineConfig) -> int:
+    """How many the model is split over, real or simulated."""
+    return config.simulate_tp or config.tensor_parallel_size
+
+
 def own_ranks(config: EngineConfig) -> range:
     """Those that run on this machine."""
     count = config.tensor_parallel_size // config.nnodes

@@ -11,7 +11,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from pronk_engine.errors import StartupError
 from pronk_engine.presets import PRESETS, is_preset
 
-Progress = Callable[[str, int, int], None]
+OnProgress = Callable[[str, int, int], None]
 
 _METADATA = [
     "config.json",
@@ -36,7 +36,9 @@ def fetch_metadata(model: str, revision: str | None = None, download_dir: str | 
     return _fetch(model, revision, download_dir, _METADATA, lambda stage, done, total: None)
 
 
-def fetch_weights(model: str, progress: Progress, revision: str | None = None, download_dir: str | None = None) -> Path:
+def fetch_weights(
+    model: str, progress: OnProgress, revision: str | None = None, download_dir: str | None = None
+) -> Path:
     """The same folder, with the safetensors files too. A download reports (stage, MiB done, MiB in all)."""
     folder = _fetch(model, revision, download_dir, _METADATA + _WEIGHTS, progress)
     if not any(folder.glob("*.safetensors")):
@@ -44,7 +46,9 @@ def fetch_weights(model: str, progress: Progress, revision: str | None = None, d
     return folder
 
 
-def _fetch(model: str, revision: str | None, download_dir: str | None, patterns: list[str], progress: Progress) -> Path:
+def _fetch(
+    model: str, revision: str | None, download_dir: str | None, patterns: list[str], progress: OnProgress
+) -> Path:
     if model.startswith(("/", ".", "~")) or Path(model).exists():
         folder = Path(model).expanduser()
         if not folder.is_dir():
@@ -88,7 +92,7 @@ def _cache_folder(download_dir: str) -> Path:
     return folder
 
 
-def _bar(progress: Progress) -> type[tqdm]:
+def _bar(progress: OnProgress) -> type[tqdm]:
     """A progress bar class, the hub client's only hook, that draws nothing and reports the bytes written."""
 
     class Bar(tqdm):

@@ -8,6 +8,7 @@ from pronk_engine.stats import Stats
 from pronk_engine.step import Capacity
 
 PULSE_SECONDS = 0.5
+Note = tuple[int, str]  # a level and a line for the log
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=True):
@@ -53,7 +54,7 @@ class Progress(_Message, frozen=True):
 
 class Ready(_Message, frozen=True):
     capacity: Capacity | None  # from rank 0 alone
-    notes: list[tuple[int, str]] = []  # lines for the log, with their levels
+    notes: list[Note] = []
 
 
 class Report(_Message, frozen=True):

@@ -5,6 +5,7 @@ import torch
 
 from pronk_engine import EngineConfig, StartupError
 from pronk_engine.check import kernels, machine
+from pronk_engine.layers.mlp import Moe
 from pronk_engine.models import glm
 from pronk_engine.models.release import Release
 from pronk_engine.runner.device import Device
@@ -14,8 +15,8 @@ from tests.engine.checkpoints import tiny_deepseek, tiny_glm, tiny_minimax
 NARROW_CPU = Device(torch.device("cpu"), torch.bfloat16, 0)  # stands in for a GPU
 
 
-def failures(raw):
-    findings = kernels.compare(EngineConfig("", tensor_parallel_size=2), Release.parse(raw, {}), NARROW_CPU)
+def failures(raw, **options):
+    findings = kernels.compare(EngineConfig("", tensor_parallel_size=2, **options), Release.parse(raw, {}), NARROW_CPU)
     assert len(findings) >= 5
     return [text.split(":")[0] for text, passed in findings if not passed]
 
@@ -23,6 +24,19 @@ def failures(raw):
 @pytest.mark.parametrize("raw", [tiny_glm(), tiny_minimax(), tiny_deepseek()], ids=["glm", "minimax", "deepseek"])
 def test_rounding_alone_fails_no_kernel(raw):
     assert failures(raw) == []
+
+
+def test_a_rank_has_its_own_whole_experts_and_splits_no_batch(monkeypatch):
+    seen, call = set(), Moe.__call__
+
+    def spy(self, x, layout, share):
+        seen.add((len(self.down.values), share.split))
+        return call(self, x, layout, share)
+
+    monkeypatch.setattr(Moe, "__call__", spy)
+
+    assert failures(tiny_glm(max_position_embeddings=1024), enable_expert_parallel=True) == []
+    assert seen == {(4 + 1, False)}
 
 
 @pytest.mark.parametrize("spoil", [lambda y: y.mul_(1.3), lambda y: y[::20].neg_(), lambda y: y[7].fill_(torch.nan)])

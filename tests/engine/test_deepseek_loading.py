@@ -10,7 +10,7 @@ from pronk_engine.layers import mlp
 from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import Group
 from pronk_engine.runner.device import GIB
-from pronk_engine.runner.loading import rehearse
+from pronk_engine.runner.loading import size_up
 from pronk_engine.weights.checkpoint import Checkpoint
 from pronk_engine.weights.reader import Weights
 from pronk_kernels.gemm.fp8 import dequantize
@@ -32,7 +32,7 @@ def test_every_tensor_of_a_release_is_read_or_knowingly_skipped(pytestconfig, fo
     files = release_files(pytestconfig, "deepseek-v4")
     table, config = Table(files / f"tensors{form}.tsv"), EngineConfig("", num_speculative_tokens=drafts)
 
-    tally = rehearse(config, find(files, form), table, Group(ranks - 1, ranks), H200)
+    tally = size_up(config, find(files, form), table, Group(ranks - 1, ranks), H200)
 
     assert set(table.names) - tally.names == {name for name in table.names if name.startswith("mtp.") and not drafts}
     for name, (_, shape, part) in table.pieces.items():
@@ -56,7 +56,7 @@ def test_pro_fits_sixteen_expert_parallel_ranks_before_its_format_is_known():
     del raw["expert_dtype"]
     release = Release.parse(raw, {})
 
-    tally = rehearse(EngineConfig("", enable_expert_parallel=True), release, release.dummy(), Group(15, 16), H200)
+    tally = size_up(EngineConfig("", enable_expert_parallel=True), release, release.dummy(), Group(15, 16), H200)
 
     assert "layers.2.ffn.shared_experts.w2.scale" in tally.names
 
@@ -65,7 +65,7 @@ def test_index_keys_narrower_than_what_turns_are_refused():
     release = Release.parse(releases.deepseek(index_head_dim=32), {})
 
     with pytest.raises(StartupError, match="qk_rope_head_dim must be at most"):
-        rehearse(EngineConfig(""), release, release.dummy(), Group(), H200)
+        size_up(EngineConfig(""), release, release.dummy(), Group(), H200)
 
 
 @pytest.mark.parametrize(("fp8", "size"), [(False, 6880), (True, 4480)])

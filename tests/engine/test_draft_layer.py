@@ -9,7 +9,7 @@ from pronk_engine import EngineConfig, SamplingParams, StartupError
 from pronk_engine.models.release import Release
 from pronk_engine.parallel import share
 from pronk_engine.parallel.group import Group
-from pronk_engine.runner.loading import rehearse
+from pronk_engine.runner.loading import size_up
 from pronk_engine.step import Admission, Chunk, Step
 from tests import releases
 from tests.engine.checkpoints import (
@@ -183,7 +183,7 @@ def test_every_tensor_of_the_releases_draft_layer_is_read(pytestconfig):
     files, ranks = release_files(pytestconfig, "glm-5.3-flash"), 4
     table, config, last = Table(files / "tensors.tsv"), EngineConfig("", num_speculative_tokens=3), Group(3, ranks)
 
-    tally = rehearse(config, Release.find(str(files)), table, last, H200)
+    tally = size_up(config, Release.find(str(files)), table, last, H200)
 
     assert set(table.names) - tally.names == {name for name in table.names if table.split[name] == "skip"}
     for name in filter(lambda name: ".layers.45." in name, table.names):
@@ -193,5 +193,5 @@ def test_every_tensor_of_the_releases_draft_layer_is_read(pytestconfig):
         assert part == tuple(range(n - n // ranks if str(axis) == split else 0, n) for axis, n in enumerate(shape))
     # The preset has the same tensors, in the same formats.
     preset = Release.find("glm-5.3-flash")
-    dummy = rehearse(config, preset, preset.dummy(), last, H200)
+    dummy = size_up(config, preset, preset.dummy(), last, H200)
     assert (dummy.names, dummy.size) == (tally.names, tally.size)

@@ -17,7 +17,7 @@ from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import Group
 from pronk_engine.runner import loading
 from pronk_engine.runner.device import GIB, Device
-from pronk_engine.runner.loading import rehearse
+from pronk_engine.runner.loading import size_up
 from pronk_engine.weights.checkpoint import Checkpoint
 from pronk_engine.weights.dummy import Dummy
 from pronk_engine.weights.reader import Weights
@@ -76,7 +76,7 @@ def minimax_files(pytestconfig):
 def test_every_tensor_of_the_glm_release_is_read_or_knowingly_skipped(glm_files, ranks):
     table, last = Table(glm_files / "tensors.tsv"), Group(ranks - 1, ranks)
 
-    tally = rehearse(EngineConfig(""), Release.find(str(glm_files)), table, last, H200)
+    tally = size_up(EngineConfig(""), Release.find(str(glm_files)), table, last, H200)
 
     assert len(table.names) == 76_108
     assert set(table.names) - tally.names == {
@@ -87,7 +87,7 @@ def test_every_tensor_of_the_glm_release_is_read_or_knowingly_skipped(glm_files,
         assert part == tuple(range(n - n // ranks if str(axis) == split else 0, n) for axis, n in enumerate(shape))
     # The preset has the same tensors, in the same formats.
     preset = Release.find("glm-5.3-flash")
-    dummy = rehearse(EngineConfig(""), preset, preset.dummy(), last, H200)
+    dummy = size_up(EngineConfig(""), preset, preset.dummy(), last, H200)
     assert (dummy.names, dummy.size) == (tally.names, tally.size)
 
 
@@ -96,7 +96,7 @@ def test_expert_parallel_ranks_read_each_expert_of_the_glm_release_whole_and_onc
 
     for rank in range(4):
         table = Table(glm_files / "tensors.tsv")
-        rehearse(config, release, table, Group(rank, 4), H200)
+        size_up(config, release, table, Group(rank, 4), H200)
         pieces = [piece for name, piece in table.pieces.items() if ".experts." in name]
         assert all(part == tuple(map(range, shape)) for _, shape, part in pieces)
         readers.update(piece.name for piece in pieces)
@@ -117,7 +117,7 @@ def test_every_tensor_of_a_minimax_release_is_read_or_knowingly_skipped(minimax_
     table, group = Table(minimax_files / f"tensors{form}.tsv"), Group(ranks - 3, ranks)
     release = Release.parse(json.loads((minimax_files / f"config{form}.json").read_text()), {})
 
-    tally = rehearse(EngineConfig(""), release, table, group, H200)
+    tally = size_up(EngineConfig(""), release, table, group, H200)
 
     assert len(table.names) == count
     assert set(table.names) - tally.names == {name for name in table.names if table.split[name] == "skip"}
@@ -130,7 +130,7 @@ def test_every_tensor_of_a_minimax_release_is_read_or_knowingly_skipped(minimax_
         assert part == tuple(want), name
     if form and ranks == 4:  # the preset has the same tensors, in the same formats
         preset = Release.find("minimax-m3")
-        dummy = rehearse(EngineConfig(""), preset, preset.dummy(), group, H200)
+        dummy = size_up(EngineConfig(""), preset, preset.dummy(), group, H200)
         assert (dummy.names, dummy.size) == (tally.names, tally.size)
 
 
@@ -251,7 +251,7 @@ def test_a_simulated_rank_counts_its_collectives(tmp_path):
 
 def rehearse_minimax(ranks=8, **sizes):
     release = Release.parse(releases.minimax(num_hidden_layers=2, num_local_experts=4, **sizes), {})
-    return rehearse(EngineConfig(""), release, release.dummy(), Group(0, ranks), H200)
+    return size_up(EngineConfig(""), release, release.dummy(), Group(0, ranks), H200)
 
 
 @pytest.mark.parametrize(
@@ -341,7 +341,7 @@ def test_experts_that_are_only_partly_mxfp8_are_refused():
     release = Release.parse(releases.minimax(num_hidden_layers=2, num_local_experts=4), {})
 
     with pytest.raises(StartupError, match=r"Only some of the experts' matrices in .*layers\.1\.block_sparse_moe"):
-        rehearse(EngineConfig(""), release, Dummy(r"gate_proj|up_proj|\.w[13]\.", mx=True), Group(0, 4), H200)
+        size_up(EngineConfig(""), release, Dummy(r"gate_proj|up_proj|\.w[13]\.", mx=True), Group(0, 4), H200)
 
 
 def test_a_glm_in_mxfp8_is_given_bf16_activations():

@@ -29,7 +29,7 @@ def test_weights_that_know_nothing_fail_every_question(tmp_path):
 def test_right_answers_pass(client, engine, encode):
     engine.script = encode("Paris, Jupiter, Shakespeare and 48213")
 
-    findings = Examiner((client.http.base_url.host, client.http.base_url.port), None, False).questions()
+    findings = Examiner((client.http.base_url.host, client.http.base_url.port), None, False).questions(True)
 
     assert [passed for _, passed in findings][:5] == [True] * 5
 

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from pronk_engine import EngineConfig, StartupError
 from pronk_engine.runner.device import Device
 from pronk_engine.runner.loading import load_model
-from pronk_server import cli, lifecycle
+from pronk_server import cli, lifecycle, loading
 from pronk_server.app import App
 from pronk_server.options import ServerOptions
 from tests.server.client import CHAT, HELLO, SMOLLM2, Client, eventually
@@ -48,11 +48,11 @@ def serve(monkeypatch, caplog):
 @pytest.fixture
 def load(serve, app, monkeypatch):
     """Goes on to load the tokenizer and the defaults, and serves them from a scripted engine."""
-    monkeypatch.setattr(lifecycle, "Engine", lambda config, progress: closing(ScriptedEngine()))
+    monkeypatch.setattr(loading, "Engine", lambda config, progress: closing(ScriptedEngine()))
 
     def load(line):
         started = serve(line)
-        app.service = lifecycle._load(started.config, started.options, stack)
+        app.service = loading.load_service(started.config, started.options, stack)
         return app.service
 
     with ExitStack() as stack:

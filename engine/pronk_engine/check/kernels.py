@@ -8,18 +8,20 @@ from functools import partial
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
-from pronk_engine.cache import Cache
 from pronk_engine.check.finding import Finding
-from pronk_engine.config import EngineConfig, own_ranks
+from pronk_engine.check.machine import claim_devices
+from pronk_engine.config import EngineConfig, model_ranks
 from pronk_engine.models.model import Sublayer
 from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import Group
 from pronk_engine.parallel.share import Share
-from pronk_engine.runner.device import Device, claim_device
+from pronk_engine.runner.device import Device
+from pronk_engine.runner.loading import materials
 from pronk_engine.weights.dummy import Dummy
-from pronk_engine.weights.reader import Weights
+from pronk_engine.weights.reader import Tally
 from pronk_engine.weights.source import Header, Piece
 from pronk_kernels.layout import Layout, Shape, Span, pack
 from pronk_kernels.mhc import Normed
@@ -33,7 +35,7 @@ MEDIAN_ERROR, TAIL_ERROR = 0.15, 0.7
 
 
 def check_kernels(config: EngineConfig) -> list[Finding]:
-    device = claim_device(config, own_ranks(config).start)
+    device = claim_devices(config)[-1]
     if not device.is_gpu:
         return [Finding("Not checked: the CPU runs the references themselves")]
     return compare(config, Release.find(config.model, config.revision, config.download_dir), device)
@@ -41,7 +43,8 @@ def check_kernels(config: EngineConfig) -> list[Finding]:
 
 def compare(config: EngineConfig, release: Release, device: Device) -> list[Finding]:
     """The outputs of each kind of sublayer on `device`, at one rank's widths, beside the CPU's in float32."""
-    release = _shortened(release)
+    config = structs.replace(config, num_speculative_tokens=0)
+    release = _shortened(release, max(EXPERTS, model_ranks(config) if config.enable_expert_parallel else 0))
     run, findings = partial(_outputs, config, release, _Shared(release.dummy(), device.place)), []
     got, want = run(device), run(Device(torch.device("cpu"), torch.float32, 0))
     for name in sorted(want):
@@ -53,11 +56,11 @@ def compare(config: EngineConfig, release: Release, device: Device) -> list[Find
     return findings
 
 
-def _shortened(release: Release) -> Release:
+def _shortened(release: Release, experts: int) -> Release:
     config = copy.copy(release.config)
     layers = config.num_hidden_layers
     sizes = {"num_hidden_layers": min(layers, LAYERS), "vocab_size": VOCABULARY}
-    sizes |= dict.fromkeys(("n_routed_experts", "num_local_experts", "num_experts_per_tok"), EXPERTS)
+    sizes |= dict.fromkeys(("n_routed_experts", "num_local_experts", "num_experts_per_tok"), experts)
     for name, value in vars(release.config).items():
         by_layer = isinstance(value, list) and len(value) == layers
         vars(config)[name] = value[:LAYERS] if by_layer else sizes.get(name, value)
@@ -84,10 +87,11 @@ class _Shared:
 
 @torch.inference_mode()
 def _outputs(config: EngineConfig, release: Release, source: _Shared, device: Device) -> dict[str, list[Tensor]]:
-    group, page_size = Group(0, config.simulate_tp or config.tensor_parallel_size), device.page_size
-    cache = Cache(page_size, device.dtype, device.place, config.kv_cache_dtype == "fp8")
-    weights = Weights(source, group, device.place, device.dtype, device.is_gpu)
+    group, page_size = Group(0, model_ranks(config)), device.page_size
+    weights, cache = materials(config, source, group, device, device.place, Tally())
     model, outputs = release.architecture(release.config, weights, cache), defaultdict(list)
+    # From here on it is alone. A simulated gather would give tokens each other's selections, which no kernel expects.
+    group.size, group.token_rank = 1, 0
 
     def watched(sublayer: Sublayer, x: Normed, layout: Layout, share: Share) -> Tensor:
         y = sublayer(x, layout, share)

@@ -10,11 +10,11 @@ import torch
 import triton
 
 from pronk_engine.check.finding import Finding
-from pronk_engine.config import EngineConfig, own_ranks
+from pronk_engine.config import EngineConfig, model_ranks, own_ranks
 from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import LINK_BYTES_PER_SECOND, Group
 from pronk_engine.runner.device import GIB, HOPPER, Device, claim_device, shares_gpu
-from pronk_engine.runner.loading import rehearse
+from pronk_engine.runner.loading import size_up
 
 COPY_BYTES, COPIES = 256 << 20, 4
 
@@ -37,15 +37,20 @@ def describe(config: EngineConfig) -> list[Finding]:
 
 def fit(config: EngineConfig) -> list[Finding]:
     """Judges from the config alone, so that nothing large is downloaded in vain. A StartupError says no."""
-    release, size = Release.find(config.model, config.revision, config.download_dir), config.tensor_parallel_size
-    threads = torch.get_num_threads()
-    devices = [claim_device(config, rank) for rank in own_ranks(config)]
-    torch.set_num_threads(threads)  # each claim takes a share of them
+    release, devices = Release.find(config.model, config.revision, config.download_dir), claim_devices(config)
     device = min(devices, key=lambda device: device.allowance)
-    weights = rehearse(config, release, release.dummy(), Group(0, config.simulate_tp or size), device).size
+    weights = size_up(config, release, release.dummy(), Group(0, model_ranks(config)), device).size
     room = f"A rank's weights take {weights / GIB:.1f} of its {device.allowance / GIB:.1f} GiB, on {device}"
     linked = device.is_gpu and len(devices) > 1 and not shares_gpu()
     return [Finding(f"{room}, and the cache fits beside them", True), *(_links(devices) if linked else [])]
+
+
+def claim_devices(config: EngineConfig) -> list[Device]:
+    """Those of all this machine's ranks. The last becomes the current one."""
+    threads = torch.get_num_threads()
+    devices = [claim_device(config, rank) for rank in own_ranks(config)]
+    torch.set_num_threads(threads)  # each claim takes a share of them
+    return devices
 
 
 def copy_rate(source: torch.device, target: torch.device) -> float:

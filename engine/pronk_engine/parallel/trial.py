@@ -10,13 +10,13 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from pronk_engine.messages import Note
 from pronk_engine.parallel.custom import Custom
 from pronk_engine.parallel.group import Group
 from pronk_engine.parallel.symmetric import UnavailableError, connect
 from pronk_kernels.collectives.peers import Connect
 
 T = TypeVar("T")
-Note = tuple[int, str]  # a level and a line for the log
 
 PATIENCE_SECONDS = 30  # ranks compile inside a trial, and not equally fast
 DRAWS = 3  # of inputs at each size. The third reuses both inboxes, and would see what the first left

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from pronk_engine.config import EngineConfig
 from pronk_engine.layers.mlp import Moe
+from pronk_engine.messages import Note
 from pronk_engine.models.model import Model
 from pronk_engine.parallel.share import SPLIT_TOKENS, Share
-from pronk_engine.parallel.trial import Note, Trial, judge
+from pronk_engine.parallel.trial import Trial, judge
 from pronk_engine.runner.device import shares_gpu
 from pronk_kernels.collectives.reduce import MOST_TOKENS, Exchange
 from pronk_kernels.gemm.fp8 import quantize

@@ -8,9 +8,10 @@ import torch
 from msgspec.structs import replace
 
 from pronk_engine.cache import Cache
-from pronk_engine.config import EngineConfig
+from pronk_engine.config import EngineConfig, model_ranks
 from pronk_engine.errors import StartupError
-from pronk_engine.hub import Progress, fetch_weights
+from pronk_engine.hub import OnProgress, fetch_weights
+from pronk_engine.messages import Note
 from pronk_engine.models.model import Model
 from pronk_engine.models.release import Release
 from pronk_engine.parallel.group import Group
@@ -27,47 +28,51 @@ class Loaded(NamedTuple):
     cache: Cache  # declared, but not allocated
     group: Group
     weight_bytes: int
-    notes: list[tuple[int, str]]  # for the log, with their levels
+    notes: list[Note]
 
 
 def load_model(
-    config: EngineConfig, release: Release, device: Device, rank: int, rendezvous: str, progress: Progress
+    config: EngineConfig, release: Release, device: Device, rank: int, rendezvous: str, progress: OnProgress
 ) -> Loaded:
     if config.block_size not in (None, device.page_size):
         raise StartupError(
             f"--block-size {config.block_size} is not supported: a page holds {device.page_size} tokens on "
             f"the {'GPU' if device.is_gpu else 'CPU'}. Leave the flag out."
         )
-    group = Group(rank, config.simulate_tp or config.tensor_parallel_size)
+    group = Group(rank, model_ranks(config))
     source: Source = release.dummy()
-    size, notes = rehearse(config, release, source, group, device).size, []
+    size, notes = size_up(config, release, source, group, device).size, []
     if config.load_format != "dummy":
         source = Checkpoint(fetch_weights(config.model, progress, config.revision, config.download_dir))
         if "mtp.0.main_proj.weight" in source.names:
             level = logging.WARNING if config.num_speculative_tokens else logging.INFO
             notes.append((level, "Drafting is off: this release's draft layers are DSpark's, which Pronk skips."))
             config = replace(config, num_speculative_tokens=0)
-        size = rehearse(config, release, source, group, device).size
+        size = size_up(config, release, source, group, device).size
     if config.nnodes > 1:
         check_alike(config, rendezvous, _facts(release, source, device))
         progress("Waiting for the other nodes' ranks", 0, 0)
     if config.tensor_parallel_size > 1:
         group = join_group(config, rank, rendezvous, device.place)
     tally = Tally(lambda done: progress("Loading weights (MiB)", done >> 20, size >> 20))
-    cache = Cache(
-        device.page_size, device.dtype, device.place, config.kv_cache_dtype == "fp8", config.num_speculative_tokens
-    )
-    weights = Weights(
-        source, group, device.place, device.dtype, device.is_gpu, tally, expert_parallel=config.enable_expert_parallel
-    )
+    weights, cache = materials(config, source, group, device, device.place, tally)
     return Loaded(release.architecture(release.config, weights, cache), cache, group, size, notes)
 
 
-def rehearse(config: EngineConfig, release: Release, source: Source, group: Group, device: Device) -> Tally:
+def materials(
+    config: EngineConfig, source: Source, group: Group, device: Device, place: torch.device, tally: Tally
+) -> tuple[Weights, Cache]:
+    """What a model's constructor takes: in the formats of `device`, but on `place`."""
+    fp8, whole_experts = config.kv_cache_dtype == "fp8", config.enable_expert_parallel
+    return (
+        Weights(source, group, place, device.dtype, device.is_gpu, tally, expert_parallel=whole_experts),
+        Cache(device.page_size, device.dtype, place, fp8, config.num_speculative_tokens),
+    )
+
+
+def size_up(config: EngineConfig, release: Release, source: Source, group: Group, device: Device) -> Tally:
     """Builds the model from headers alone, and checks that it uses every tensor and can fit, with its cache."""
-    meta = torch.device("meta")
-    weights = Weights(source, group, meta, device.dtype, device.is_gpu, expert_parallel=config.enable_expert_parallel)
-    cache = Cache(device.page_size, device.dtype, meta, config.kv_cache_dtype == "fp8", config.num_speculative_tokens)
+    weights, cache = materials(config, source, group, device, torch.device("meta"), Tally())
     model = release.architecture(release.config, weights, cache)
     if cache.drafts and model.draft is None:
         raise StartupError(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pronk_engine.config import EngineConfig
 from pronk_engine.errors import EngineError, StartupError
-from pronk_engine.hub import Progress
+from pronk_engine.hub import OnProgress
 from pronk_engine.models.release import Release
 from pronk_engine.request import MAX_LOGPROBS, SamplingParams
 from pronk_engine.runner.buckets import Bucket, eager_buckets, largest_shape
@@ -28,7 +28,7 @@ DRIVER_BYTES = GIB  # outside torch's allocator: compiled kernels, instantiated 
 
 class Runner:
     @torch.inference_mode()
-    def __init__(self, config: EngineConfig, rank: int, rendezvous: str, progress: Progress) -> None:
+    def __init__(self, config: EngineConfig, rank: int, rendezvous: str, progress: OnProgress) -> None:
         """Returns once the model is loaded, every kernel is compiled and every graph is captured."""
         progress("Checking the model", 0, 0)
         release = Release.find(config.model, config.revision, config.download_dir)
@@ -95,7 +95,7 @@ class Runner:
         seconds = self.group.modelled_seconds
         return lambda: replace(wait(), drafts=read(), modelled_link_seconds=seconds)
 
-    def _compile(self, progress: Progress) -> int:
+    def _compile(self, progress: OnProgress) -> int:
         """Runs every kind of batch once. Returns the bytes that the rank needs for all but its cache."""
         capacity = self.forward.capacity
         buckets = [*self.forward.buckets, *eager_buckets(capacity)]

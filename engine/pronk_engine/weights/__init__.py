@@ -1,1 +1,1 @@
-"""Reads each rank's shard of a checkpoint, or draws a dummy one."""
+"""Reads each rank's slices of a checkpoint, or draws dummy ones."""

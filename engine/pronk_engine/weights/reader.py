@@ -1,4 +1,4 @@
-"""Gives a layer's constructor its shard of the weights, by the release's own tensor names."""
+"""Gives a layer's constructor its slices of the weights, by the release's own tensor names."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,6 @@
 """Asks a running server questions whose answers are known."""
 
 import json
-import math
 import random
 from collections.abc import Iterator
 from contextlib import closing
@@ -40,27 +39,30 @@ class Examiner:
         self.reply_tokens = min(REPLY_TOKENS, context // 4)
         self.lines = min(GPU_LOG_TOKENS if on_gpu else CPU_LOG_TOKENS, context // 2) // LINE_TOKENS
 
-    def questions(self) -> Iterator[Finding]:
+    def questions(self, reuses_prefixes: bool) -> Iterator[Finding]:
         for question, answer in QUESTIONS.items():
             yield self._ask(question, question, answer)
         rng = random.Random(0)
         log = [f"On day {day} the {rng.choice(PLACES)} was {rng.choice(STATES)}." for day in range(self.lines)]
         log.insert(len(log) // 3, NEEDLE)
         recall = "\n".join([*log, "", "What is the secret number of the lighthouse?"])
-        for title in "A number hidden in a long log", "The same again":
-            yield self._ask(title, recall, "48213")
+        yield self._ask("A number hidden in a long log", recall, "48213")
+        if reuses_prefixes:
+            yield self._ask("The same from the prefix cache", recall, "48213", cached=True)
         tools, weather = [{"type": "function", "function": WEATHER}], "What is the weather in Oslo now?"
         yield self._ask("A required tool call", weather, "Oslo", tools=tools, tool_choice="required")
         text, called = self._ask("An optional tool call", weather, "Oslo", tools=tools)
         yield Finding(text, called or None)  # a model may decline
 
     def random_weights(self) -> Iterator[Finding]:
-        body = {"prompt": list(range(1, 1 + self.lines)), "max_tokens": 8, "ignore_eos": True, "logprobs": 0}
-        logprobs = self._call("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"]
-        finite = len(logprobs) == 8 and all(map(math.isfinite, logprobs))
-        yield Finding("Random weights know no answers, but must give tokens with finite log-probabilities", finite)
+        try:
+            self._call("/v1/completions", {"prompt": [1] * self.lines, "max_tokens": 8, "ignore_eos": True})
+        except RefusedError as error:  # as it is if the logits are not finite
+            yield Finding(str(error), False)
+        else:
+            yield Finding("Random weights know no answers, but they give tokens", True)
 
-    def _ask(self, title: str, prompt: str, answer: str, **more: object) -> Finding:
+    def _ask(self, title: str, prompt: str, answer: str, cached: bool = False, **more: object) -> Finding:
         body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": self.reply_tokens}
         try:
             reply = self._call("/v1/chat/completions", body | more)
@@ -69,9 +71,10 @@ class Examiner:
         message, usage = reply["choices"][0]["message"], reply["usage"]
         calls = "".join(call["function"]["arguments"] for call in message.get("tool_calls") or ())
         said = calls or message["content"] or ""
-        tokens = f"{usage['prompt_tokens']} tokens, {usage['prompt_tokens_details']['cached_tokens']} cached"
+        reused = usage["prompt_tokens_details"]["cached_tokens"]
+        tokens = f"{usage['prompt_tokens']} tokens, {reused} cached"
         text = f"{title} ({tokens}, TTFT {reply['timings']['ttft_ms']:.0f} ms): {said[:80]!r}"
-        return Finding(text, answer in (calls if more else said))
+        return Finding(text, answer in (calls if more else said) and (reused > 0 or not cached))
 
     def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         with closing(HTTPConnection(*self.address)) as connection:

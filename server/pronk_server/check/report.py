@@ -2,9 +2,11 @@
 
 import logging
 import multiprocessing
+import os
 import socket
 from collections.abc import Iterable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import typer
 
@@ -12,10 +14,13 @@ from pronk_engine import Capacity, EngineConfig, StartupError
 from pronk_engine.check.finding import Finding
 from pronk_engine.check.kernels import check_kernels
 from pronk_engine.check.machine import describe, fit
+from pronk_engine.child import die_with
 from pronk_server import lifecycle
 from pronk_server.check.questions import Examiner
 from pronk_server.headless import run_headless
 from pronk_server.options import ServerOptions
+
+log = logging.getLogger(__name__)
 
 MARKS = {True: "ok", False: "FAILED", None: ""}
 STAGES = {"Machine": describe, "Fit and links": fit, "Kernels": check_kernels}
@@ -29,7 +34,7 @@ class _Notes(logging.Handler):
         self.findings: list[Finding] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.findings.append(Finding(record.getMessage(), record.levelno < logging.WARNING))
+        self.findings.append(Finding(record.getMessage(), False if record.levelno >= logging.WARNING else None))
 
 
 def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -> None:
@@ -42,28 +47,35 @@ def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -
             typer.echo(f"  {MARKS[passed]:<6}  {text}")
 
     def examine(capacity: Capacity) -> None:
-        typer.echo("Collectives")
+        typer.echo("Collectives, and other notes from the start")
         show(notes.findings or [Finding("Not checked: only several ranks on GPUs use Pronk's own")])
         typer.echo("Answers")
         examiner = Examiner(listener.getsockname(), next(iter(options.api_keys), None), "cuda" in capacity.device)
-        show(examiner.random_weights() if config.load_format == "dummy" else examiner.questions())
+        show(
+            examiner.random_weights()
+            if config.load_format == "dummy"
+            else examiner.questions(config.enable_prefix_caching)
+        )
         typer.echo(f"{results.count(True)} checks passed, and {results.count(False)} failed.")
         finished.append(True)
 
     # In a process of their own, so that the GPUs are empty again for the ranks.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), die_with, (os.getpid(),)) as pool:
         for title, stage in STAGES.items():
             typer.echo(title)
             try:
                 show(pool.submit(stage, config).result())
-            except BrokenExecutor:
-                raise StartupError("The check's process died. The machine may have run out of memory.") from None
+            except StartupError:
+                raise
+            except Exception as error:  # a missing compiler, a kernel's fault, or the process's death
+                log.exception("The stage failed.")
+                show([Finding(f"{type(error).__name__}: {error}", False)])
     finished: list[bool] = []
     if config.node_rank:
         run_headless(config, options.shutdown_timeout)
     else:
         logging.getLogger("pronk_engine.children").addHandler(notes)
-        lifecycle.run(config, options, listener, examine)
+        lifecycle.run(config, replace(options, ttft_slo_ms=None), listener, examine)
         if not finished:
             raise StartupError("The check was interrupted.")
     if False in results:
