@@ -10,6 +10,7 @@ import pytest
 import pronk_kernels
 
 SHARED_MEMORY = 227 * 1024  # the most that one block can have on Hopper
+USUAL = ["glm-tp4-drafts", "minimax-tp4", "flash-tp4-drafts", "smollm2", "collectives"]
 
 
 def launched_kernels():
@@ -20,10 +21,12 @@ def launched_kernels():
         yield from (f"{module}.{name}" for name in re.findall(r"^ +(_\w+)\[", path.read_text(), re.MULTILINE))
 
 
-@pytest.mark.timeout(900)  # some 400 variants, at a second each
-def test_every_kernel_compiles_for_hopper_at_real_shapes_without_spills(pytestconfig):
+# A variant takes over a second. The usual runs have some 240, which cover every kernel, and all runs have 400.
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("runs", [USUAL, pytest.param([], marks=pytest.mark.slow)], ids=["usual", "all"])
+def test_every_kernel_compiles_for_hopper_at_real_shapes_without_spills(runs, pytestconfig):
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.kernels.sm90"],
+        [sys.executable, "-m", "tests.kernels.sm90", *runs],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=pytestconfig.rootpath,
     )
