@@ -2,8 +2,8 @@
 # Each target has the Python and the torch that Pronk is tested with on that device.
 # Debian drops old versions from its archive, so its packages cannot be pinned.
 # hadolint global ignore=DL3008
-ARG CPU_BASE=docker.io/library/python:3.11-slim-bookworm
-ARG GPU_BASE=docker.io/library/python:3.12-slim-bookworm
+ARG CPU_BASE=python:3.11-slim-bookworm
+ARG GPU_BASE=python:3.12-slim-bookworm
 
 FROM ${CPU_BASE} AS wheel
 WORKDIR /source

@@ -18,7 +18,7 @@ services:
     restart: unless-stopped
 
   prometheus:
-    image: docker.io/prom/prometheus:v3.5.0
+    image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]
     volumes:
       - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
@@ -26,7 +26,7 @@ services:
     restart: unless-stopped
 
   grafana:
-    image: docker.io/grafana/grafana:12.1.0
+    image: grafana/grafana:12.1.0
     # Whoever reaches the port may look. There is no account to log in with.
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"

@@ -29,7 +29,7 @@ def command(stage, instruction):
 
 def python_version(stage):
     name = re.match(r"\$\{(\w+)\}", dict(steps(stage))["FROM"])[1]
-    return re.search(rf"^ARG {name}=\S+/python:([\d.]+)-slim-bookworm$", _GLOBALS, re.MULTILINE)[1]
+    return re.search(rf"^ARG {name}=python:([\d.]+)-slim-bookworm$", _GLOBALS, re.MULTILINE)[1]
 
 
 @dataclass

@@ -10,7 +10,7 @@ import pytest
 import pronk_kernels
 
 SHARED_MEMORY = 227 * 1024  # the most that one block can have on Hopper
-USUAL = ["glm-tp4-drafts", "minimax-tp4", "flash-tp4-drafts", "smollm2", "collectives"]
+USUAL = ["glm-tp4-drafts", "minimax-tp4", "flash-tp4-drafts", "smollm2", "collectives", "expert-rank"]
 
 
 def launched_kernels():
