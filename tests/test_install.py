@@ -19,7 +19,7 @@ with pronk_engine.Engine(pronk_engine.EngineConfig("model", device="cpu", load_f
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_pronk_runs(source, tmp_path, pytestconfig):
     root, site = pytestconfig.rootpath, tmp_path / "site"
     if source == "wheel":

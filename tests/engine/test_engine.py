@@ -371,6 +371,7 @@ def test_a_stuck_child_fails_the_engine_but_idleness_and_a_slow_caller_do_not(co
         eventually(lambda: children() == before)
 
 
+@pytest.mark.slow
 def test_close_fails_open_requests_and_leaves_no_process(config: EngineConfig) -> None:
     before, stages = children(), []
     with Engine(config, lambda stage, done, total: stages.append(stage)) as engine:

@@ -27,7 +27,10 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("glm", 2), ("glm", 8), ("minimax-mxfp8", 4), ("granite", 4)])
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [("glm", 2), pytest.param("glm", 8, marks=pytest.mark.slow), ("minimax-mxfp8", 4), ("granite", 4)],
+)
 def test_whole_models_match_transformers_and_one_rank(name, ranks, tmp_path):
     folder = plain = write_checkpoint(tmp_path / "plain", CONFIGS[name])
     if name.endswith("fp8"):

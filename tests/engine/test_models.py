@@ -114,7 +114,7 @@ def tiny(request, build):
     return build(request.param)
 
 
-@pytest.mark.parametrize("chunk", [1, 37, 512])
+@pytest.mark.parametrize("chunk", [pytest.param(1, marks=pytest.mark.slow), 37, 512])
 def test_any_chunk_size_matches_transformers(tiny, chunk):
     engine = InProcess(tiny.folder, max_num_batched_tokens=chunk)
 

@@ -16,6 +16,7 @@ def check(model, *flags):
     return done.returncode, done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_weights_that_know_nothing_fail_every_question(tmp_path):
     folder = write_checkpoint(tmp_path, tiny_glm(layers=4, vocab_size=49152, max_position_embeddings=256))
 

@@ -413,6 +413,7 @@ list(ThreadPoolExecutor(1).map(start, json.load(sys.stdin)))
 """
 
 
+@pytest.mark.slow
 def test_schemas_at_the_limits_compile_on_a_quarter_of_the_usual_stack():
     links = limits.MAX_DEPTH - 2
     schemas = [

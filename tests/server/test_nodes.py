@@ -81,6 +81,7 @@ def test_two_nodes_equal_transformers_and_drain_together(tmp_path, model, port):
     assert "Traceback" not in server.log.read_text() + log.read_text()
 
 
+@pytest.mark.slow
 def test_when_a_node_dies_requests_fail_and_no_process_is_left(tmp_path, model, port):
     with two_nodes(tmp_path, model, port, "-tp", "2") as (server, node, _, children):
         with begun_stream(server, 60_000) as events:

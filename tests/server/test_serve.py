@@ -135,6 +135,7 @@ class TestSmolLM2:
         assert eventually(lambda: server.load() == (0, 0, 0), seconds=30)
 
 
+@pytest.mark.slow
 def test_granite_equals_transformers_and_calls_a_tool_of_its_own_accord(tmp_path):
     messages, asked = user("What is the weather in Paris?"), {"tools": [WEATHER], "temperature": 0, "max_tokens": 32}
 
@@ -178,6 +179,7 @@ def test_a_simulated_rank_starts_serves_token_ids_and_stops_cleanly(tmp_path, ti
     assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_request_that_cannot_meet_the_slo_is_refused_and_leaves_nothing(tmp_path, tiny_model):
     with pronk_serve(tmp_path, tiny_model, "--load-format", "dummy", "--ttft-slo-ms", "1") as server:
         response = server.wait_until_ready().http.post(COMPLETIONS, json={"prompt": [5] * 8000, "stream": True})
@@ -186,6 +188,7 @@ def test_a_request_that_cannot_meet_the_slo_is_refused_and_leaves_nothing(tmp_pa
         assert int(response.headers["retry-after"]) >= 1 and server.load() == (0, 0, 0)
 
 
+@pytest.mark.slow
 def test_a_borrowed_tokenizer_serves_chat_until_the_engine_dies(tmp_path, tiny_model):
     with pronk_serve(tmp_path, tiny_model, "--load-format", "dummy", "--tokenizer", SMOLLM2) as server:
         server.wait_until_ready()
@@ -206,6 +209,7 @@ def test_a_borrowed_tokenizer_serves_chat_until_the_engine_dies(tmp_path, tiny_m
         assert server.log.read_text().splitlines()[-1].startswith("error: The engine failed: ")
 
 
+@pytest.mark.slow
 def test_an_mxfp8_minimax_on_two_ranks_equals_transformers(tmp_path):
     encoder = vocabulary("minimax", True).encoder
     raw = tiny_minimax(layers=2, vocab_size=encoder.get_vocab_size(), eos_token_id=0)
