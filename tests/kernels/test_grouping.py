@@ -10,7 +10,10 @@ from tests.kernels.cases import DEVICE, error, randn, real
 @pytest.mark.parametrize("hot", [0, 2])
 @pytest.mark.parametrize(
     ("tokens", "experts", "choices", "tile_rows"),
-    [(1, 5, 2, 8), (70, 11, 3, 16), (400, 33, 3, 128), (1100, 3, 1, 32), real(13312, 289, 9, 128)],
+    [
+        *((1, 5, 2, 8), (4, 289, 9, 16), (32, 5, 2, 8), (64, 1, 1, 16)),  # few enough to compare
+        *((65, 3, 1, 8), (70, 11, 3, 16), (400, 33, 3, 128), (1100, 3, 1, 32), real(13312, 289, 9, 128)),
+    ],
 )
 def test_every_pair_is_in_one_tile_of_its_expert(tokens, experts, choices, tile_rows, hot):
     merit = torch.rand(tokens, experts, device=DEVICE) + (torch.arange(experts, device=DEVICE) < hot)

@@ -10,6 +10,7 @@ from torch import Tensor
 from kernel_bench.case import Contender
 from pronk_kernels.gemm.tiling import (
     FP4_EXPERTS,
+    FP4_SCANT,
     FP4_UNSORTED,
     LADDER,
     MEGA,
@@ -17,6 +18,7 @@ from pronk_kernels.gemm.tiling import (
     MX_LADDER,
     MX_UNSORTED,
     NARROW,
+    SCANT,
     SKINNY,
     SPLIT,
     UNSORTED,
@@ -24,9 +26,6 @@ from pronk_kernels.gemm.tiling import (
     ExpertTiling,
     Tiling,
 )
-
-# Beside those that the heuristic has.
-FP4_OTHERS = Tiling(8, 128, 2, 5, blocks=2), Tiling(16, 64, 4, 4, blocks=2), Tiling(16, 128, 4, 2, blocks=2)
 
 
 def of_dense(ours: Contender, rows: int, mx: bool = False) -> dict[str, Contender]:
@@ -42,24 +41,24 @@ def of_experts(ours: Contender, pairs: int, experts: int, mx: bool = False) -> d
     def force(tiling: ExpertTiling) -> Contender:
         return partial(_forced, ours, "moe.experts.tile_experts", lambda *sizes: tiling.fit(sizes[3]))
 
-    unsorted = {"unsorted": MX_UNSORTED} if mx else {"unsorted": UNSORTED, "split": SPLIT}
-    tilings = unsorted if pairs <= experts else {}
+    few = {"unsorted": MX_UNSORTED} if mx else {"unsorted": UNSORTED, "split": SPLIT, "scant": SCANT}
+    tilings = few if pairs <= experts else {}
     ladder = [each for _, each in MX_EXPERTS] if mx else [*NARROW, WIDE]
     tilings |= {_name(each): ExpertTiling(each, each) for each in ladder}
     return {name: force(tiling) for name, tiling in tilings.items()}
 
 
 def of_fp4_experts(ours: Contender, pairs: int, experts: int) -> dict[str, Contender]:
-    """Those near the size. A name ends in the depth of a stage, or in the first product's splits."""
+    """Those near the size. An unsorted one's name ends in the first product's splits."""
 
     def force(tiling: ExpertTiling) -> Contender:
         return partial(_forced, ours, "moe.experts.tile_fp4_experts", lambda *sizes: tiling.fit(sizes[2]))
 
     rows, ladder = pairs / experts, [each for _, each in FP4_EXPERTS]
-    near = [each for each in (*FP4_OTHERS, *ladder) if min(rows / 2, 64) <= each.rows <= max(16, 8 * rows)]
-    tilings = {f"{_name(each)}d{each.depth}": ExpertTiling(each, each) for each in near}
-    if rows <= 2:
-        tilings[f"{_name(ladder[0])}s2"] = ExpertTiling(ladder[0]._replace(splits=2), ladder[0])
+    near = [each for each in ladder if min(rows / 2, 64) <= each.rows <= max(16, 8 * rows)]
+    tilings = {_name(each): ExpertTiling(each, each) for each in near}
+    if rows <= 8:
+        tilings["scant"] = FP4_SCANT
     if rows <= 1 / 4:
         for splits in (1, 2, 4):
             tilings[f"unsorted-s{splits}"] = FP4_UNSORTED._replace(first=FP4_UNSORTED.first._replace(splits=splits))

@@ -48,6 +48,7 @@ LADDER = Tiling(64, 32, 4, 4), Tiling(64, 64, 2, 6), Tiling(128, 64, 2, 4), Tili
 # For experts. With two blocks an SM, the next kernel's can start as soon as either has finished.
 NARROW = Tiling(16, 64, 2, 5, blocks=2), Tiling(32, 64, 2, 4, blocks=2)
 UNSORTED = ExpertTiling(Tiling(8, 64, 4, 3, blocks=2), Tiling(8, 128, 2, 3, blocks=2), sort=False)
+SCANT = UNSORTED._replace(sort=True)
 SPLIT = UNSORTED._replace(first=UNSORTED.first._replace(splits=2))
 # For MegaMoE, with the most rows that an expert has on average. Its tiles hold all 128 columns that share an FP8 scale.
 MEGA = (10, Tiling(16, 256, 1, 6)), (24, Tiling(32, 256, 1, 5)), (52, Tiling(64, 256, 1, 5)), (inf, WIDE)
@@ -66,9 +67,10 @@ MX_NARROW = Tiling(16, 64, 2, 4, blocks=2)
 MX_EXPERTS = (3, MX_NARROW), (24, Tiling(32, 128, 2, 4)), (62, Tiling(64, 256, 1, 4)), (inf, MX_WIDE)
 MX_UNSORTED = ExpertTiling(Tiling(8, 64, 2, 5, blocks=2, splits=2), Tiling(8, 64, 2, 5, blocks=2), sort=False)
 # For FP4 weights, whose steps count 128 weights. Each has half the bytes, so four warpgroups share an SM to keep up.
+FP4_SCANT = ExpertTiling(Tiling(8, 64, 4, 4, blocks=2), Tiling(8, 128, 2, 5, blocks=2))
+FP4_UNSORTED = ExpertTiling(FP4_SCANT.first._replace(splits=2), FP4_SCANT.second, sort=False)
 FP4_NARROW = Tiling(16, 128, 2, 4, blocks=2), Tiling(32, 128, 2, 3, blocks=2)
 FP4_EXPERTS = (9, FP4_NARROW[0]), (22, FP4_NARROW[1]), (56, Tiling(64, 256, 1, 6)), (inf, Tiling(128, 256, 1, 5))
-FP4_UNSORTED = ExpertTiling(Tiling(8, 64, 4, 4, blocks=2, splits=2), Tiling(8, 128, 2, 5, blocks=2), sort=False)
 
 
 def tile_dense(rows: int, n: int, k_bytes: int, sms: int, mx: bool = False) -> Tiling:
@@ -103,8 +105,10 @@ def tile_experts(
         tiling = ExpertTiling(each, each) if pairs * 16 > experts else MX_UNSORTED
     elif rows > (32 if sms <= H20_SMS else 6) and rows * waves >= 32:
         tiling = ExpertTiling(WIDE, WIDE)
-    elif pairs * 16 > experts:
+    elif pairs * 4 > experts:
         tiling = ExpertTiling(NARROW[rows > 10], NARROW[rows > 10])
+    elif pairs * 16 > experts:
+        tiling = SCANT
     else:  # so few pairs seldom share an expert, and sorting them would cost more than it saves
         tiling = SPLIT if pairs * UNSORTED.first.items(1, 2 * width) < 0.75 * sms else UNSORTED
     return tiling.fit(k_bytes)
@@ -112,8 +116,10 @@ def tile_experts(
 
 def tile_fp4_experts(pairs: int, experts: int, ks: tuple[int, int]) -> ExpertTiling:
     """The narrowest tile that seldom leaves an expert a second, which would widen its weights again."""
+    if pairs <= 1.5 * experts:
+        return (FP4_SCANT if pairs * 16 > experts else FP4_UNSORTED).fit(ks)
     each = next(each for most, each in FP4_EXPERTS if pairs / experts <= most)
-    return (ExpertTiling(each, each) if pairs * 16 > experts else FP4_UNSORTED).fit(ks)
+    return ExpertTiling(each, each).fit(ks)
 
 
 def tile_mega(pairs: int, experts: int) -> Tiling:

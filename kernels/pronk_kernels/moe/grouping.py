@@ -17,6 +17,7 @@ from pronk_kernels.gemm.tiling import Tiling
 from pronk_kernels.op import follow, jit
 
 PAIRS = tl.constexpr(1024)  # for each sorting program
+FEW = tl.constexpr(64)  # pairs, which are ranked by comparing each with every other
 APART = tl.constexpr(8)  # int32s from one counter to the next: atomics on one 32-byte sector take turns
 
 
@@ -83,7 +84,12 @@ def _rank(
     """The first programs rank pairs, and the others quantise. One that ranks `ALONE` does the whole sort."""
     follow()
     sorters = tl.cdiv(total, PAIRS)
-    if tl.program_id(0) < sorters:
+    if tl.program_id(0) >= sorters:
+        if scales is not None:
+            quantize_part(tl.program_id(0) - sorters, x, codes, scales, tokens, stride, WIDTH, GROUPS, ROW_MAJOR=True)
+    elif ALONE and total <= FEW:
+        _sort_few(sort, total, log_rows)
+    else:
         pair = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
         expert = tl.load(sort.chosen + pair, mask=pair < total, other=-1)
         if ALONE:
@@ -96,8 +102,20 @@ def _rank(
             _fill(pair, expert, rank, sort, log_rows, EXPERTS, EXPERT_BLOCK)
         else:
             tl.store(sort.places + pair, rank, mask=pair < total)
-    elif scales is not None:
-        quantize_part(tl.program_id(0) - sorters, x, codes, scales, tokens, stride, WIDTH, GROUPS, ROW_MAJOR=True)
+
+
+@jit()
+def _sort_few(sort: Sort, total: tl.tensor, log_rows: tl.tensor) -> None:
+    """Waits for memory once, where counters wait three times."""
+    pair, rows = tl.arange(0, FEW), 1 << log_rows
+    expert = tl.load(sort.chosen + pair, mask=pair < total, other=-1)
+    # One sum counts an expert's pairs in its low byte, and those before this one in the next.
+    both = tl.sum(tl.where(expert[:, None] == expert, tl.where(pair[:, None] < pair, 257, 1), 0), 0)
+    rank, count = both >> 8, both & 255
+    first = (expert >= 0) & (rank & (rows - 1) == 0)
+    earlier = tl.sum((tl.where(first, expert, 2**30)[:, None] < expert).to(tl.int32), 0)  # tiles, of lower experts
+    _enter(pair, expert, rank, count, earlier, sort, log_rows)
+    tl.store(sort.groups.used, tl.sum(first.to(tl.int32)))
 
 
 @jit("total", "log_rows")
@@ -121,20 +139,34 @@ def _fill(
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
 ) -> None:
-    """Puts ranked pairs in their tiles. The first pair of a tile describes it."""
-    everyone, live, known = tl.arange(0, EXPERT_BLOCK), expert >= 0, tl.maximum(expert, 0)
+    """Lays out the tiles, once the counters have counted every pair."""
+    everyone, known = tl.arange(0, EXPERT_BLOCK), tl.maximum(expert, 0)
     counts = tl.load(sort.counters + everyone * APART, mask=everyone < EXPERTS, other=0, cache_modifier=".cg")
-    rows = 1 << log_rows
-    needs = (counts + rows - 1) >> log_rows
+    needs = (counts + (1 << log_rows) - 1) >> log_rows
     ends = tl.cumsum(needs, 0)
-    place = tl.gather(ends - needs, known, 0) * rows + rank
+    _enter(pair, expert, rank, tl.gather(counts, known, 0), tl.gather(ends - needs, known, 0), sort, log_rows)
+    tl.store(sort.groups.used + everyone * 0, ends, mask=(everyone == EXPERTS - 1) & (tl.program_id(0) == 0))
+
+
+@jit()
+def _enter(
+    pair: tl.tensor,
+    expert: tl.tensor,
+    rank: tl.tensor,
+    count: tl.tensor,
+    first_tile: tl.tensor,
+    sort: Sort,
+    log_rows: tl.tensor,
+) -> None:
+    """Puts pairs in their tiles, given their experts' `count` and `first_tile`. A tile's first pair describes it."""
+    rows, live = 1 << log_rows, expert >= 0
+    place = first_tile * rows + rank
     tl.store(sort.places + pair, place, mask=live)
     tl.store(sort.groups.pairs + place, pair, mask=live)
     first, tile = live & (rank & (rows - 1) == 0), place >> log_rows
     tl.store(sort.groups.experts + tile, expert, mask=first)
-    tl.store(sort.groups.counts + tile, tl.minimum(tl.gather(counts, known, 0) - rank, rows), mask=first)
+    tl.store(sort.groups.counts + tile, tl.minimum(count - rank, rows), mask=first)
     tl.store(sort.tickets + tl.arange(0, 8), 0, mask=tl.program_id(0) == 0)
-    tl.store(sort.groups.used + everyone * 0, ends, mask=(everyone == EXPERTS - 1) & (tl.program_id(0) == 0))
 
 
 @jit()

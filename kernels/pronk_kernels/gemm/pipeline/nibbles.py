@@ -21,6 +21,7 @@ WIDEN = gl.constexpr(
     and.b32 m, $2, 0x77777777; prmt.b32 s, small, large, m; lop3.b32 $0, s, $2, 0x80808080, 0xF8;
     shr.u32 m, m, 16; prmt.b32 m, small, large, m; shl.b32 s, $2, 4; lop3.b32 $1, m, s, 0x80808080, 0xF8; }"""
 )
+LOOP = gl.constexpr("{ .reg .pred p; setp.ne.s32 p, $1, 0; AGAIN: @p nanosleep.u32 0; @p bra.uni AGAIN; }")
 SELECTOR = gl.constexpr(0x4440)  # plus j: takes byte j alone
 # Over 32 lines of two rows each. A thread reads 16 bytes at a time, and eight threads a whole line.
 LINES = gl.constexpr(
@@ -53,29 +54,42 @@ def sum_fp4(
     """
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, P.share, 32])
     BOXES: gl.constexpr = P.depth * P.halves
+    AHEAD: gl.constexpr = P.rows == 64  # widen a stage's first weights during the last stage. Other tiles gain nothing
     part = gl.zeros((64, P.share), gl.float32, MMA)
     totals: gl.tuple = ()
     for _ in gl.static_range(P.halves * SHARES):
         totals += (part,)
-    for step in range(steps):
+    if AHEAD:
         mbarrier.wait(ring.full.index(stage), phase)
-        following = _weights(ring, stage * BOXES, ME, MMA)
+        following = _weights(ring, stage * BOXES, ME)
+    for step in range(steps):
+        if not AHEAD:
+            mbarrier.wait(ring.full.index(stage), phase)
+            following = _weights(ring, stage * BOXES, ME)
+        next_stage, next_phase = advance(stage, phase, P)
+        more = step < steps - 1
         for i in gl.static_range(P.depth):
             slot = stage * P.depth + i
             added: gl.tuple = ()
             for half in gl.static_range(P.halves):
-                weights = following
+                weights = _operand(following, MMA)
                 for share in gl.static_range(SHARES):
                     x = ring.x.index(slot).slice(share * P.share, P.share).permute((1, 0))
                     running = warpgroup_mma(weights, x, part, use_acc=never if SHARES > 1 else False, is_async=True)
                     if share == SHARES - 1 and i * P.halves + half + 1 < BOXES:
-                        following = _weights(ring, slot * P.halves + half + 1, ME, MMA)
+                        following = _weights(ring, slot * P.halves + half + 1, ME)
+                    elif AHEAD:  # after the last stage, its own weights again
+                        coming = gl.where(more, next_stage, stage)
+                        mbarrier.wait(ring.full.index(coming), gl.where(more, next_phase, phase))
+                        following = _weights(ring, coming * BOXES, ME)
                     scales = ring.x_scales.index(slot).slice(share * P.share, P.share).load(gl.SliceLayout(0, MMA))
+                    if AHEAD:
+                        following = _pinned(following, never)
                     part = warpgroup_mma_wait(0, (running,))
                     added += (now(totals[half * SHARES + share] + part * scales[None, :]),)
             totals = added
-        arrive(ring.empty.index(stage), step < steps - 1)
-        stage, phase = advance(stage, phase, P)
+        arrive(ring.empty.index(stage), more)
+        stage, phase = next_stage, next_phase
     # The last stage is still ours, and every word of scales has its row's.
     scaled: gl.tuple = ()
     for half in gl.static_range(P.halves):
@@ -88,16 +102,28 @@ def sum_fp4(
 
 
 @jit()
-def _weights(ring: Ring, box: gl.tensor, ME: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
-    """64 rows of 128 weights. Each is already in the thread that needs it, so the reshaping is free."""
+def _weights(ring: Ring, box: gl.tensor, ME: gl.constexpr) -> gl.tensor:
+    """64 rows of 128 weights, four to a word. Each is already in the thread that needs it, so reshaping is free."""
     words = ring.w.index(box).slice(ME * 32, 32).load(LINES).reshape((64, 4, 4))  # row, thread, group
     LAYOUT: gl.constexpr = words.type.layout
     scales = ring.w_scales.index(box).slice(ME * 64, 64).load(gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))
     selectors = SELECTOR + gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))
     operands = words, scales[:, None][:, :, None], selectors[None, :][:, None, :]
     low, high = gl.inline_asm_elementwise(WIDEN, "=r,=r,r,r,r", operands, (gl.int32, gl.int32), True, 1)
-    fours = gl.join(low, high).permute((0, 2, 3, 1)).reshape((64, 32))
-    # Triton has no cast from one word to four bytes. So each word stands in four columns, and one copy is taken.
+    return gl.join(low, high).permute((0, 2, 3, 1)).reshape((64, 32))
+
+
+@jit()
+def _operand(fours: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
+    """Triton has no cast from one word to four bytes. So each word stands in four columns, and one copy is taken."""
     fours = gl.join(fours, fours)
     fours = gl.convert_layout(gl.join(fours, fours).reshape((64, 128)), gl.DotOperandLayout(0, MMA, 4), True)
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [fours], gl.float8e4nv, True, 4)
+
+
+@jit()
+def _pinned(values: gl.tensor, never: gl.tensor) -> gl.tensor:
+    """`now`, for ptxas too: it moves nothing past a loop, even one that never runs."""
+    values = now(values)
+    gl.inline_asm_elementwise(LOOP, "=r,r", [never.to(gl.int32)], gl.int32, False, 1)
+    return values

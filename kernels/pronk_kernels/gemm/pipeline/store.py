@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from pronk_kernels.gemm.pipeline.ragged import box_of, corner_of
 from pronk_kernels.gemm.pipeline.work import Job, Ring, pairs_of
-from pronk_kernels.gluon import jit
+from pronk_kernels.gluon import jit, now
 
 
 @jit()
@@ -34,6 +34,8 @@ def swiglu(
     ROWS: gl.constexpr = gl.SliceLayout(1, gate.type.layout)
     # With weights on the MMA's M side a thread holds 16 rows: too many to look up for itself.
     row = FIRST_ROW + gl.arange(0, P.share, gl.BlockedLayout([1], [32], [4], [0]) if P.widen else ROWS)
+    if P.fp4:
+        row = now(row)  # or addresses are worked out before the inner loop, which has no registers for them
     weight = gl.load(job.pair_weights + pairs_of(job, tile, row, P), row < count, 0.0)
     if not P.fp4 or job.out_scales is None:
         weight = gl.convert_layout(weight, ROWS)
