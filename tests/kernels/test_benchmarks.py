@@ -460,7 +460,7 @@ def test_tilings_are_rivals_that_overrule_the_heuristic(untimed, monkeypatch):
         ("moe-glm-tp4", (128, 256)),
         ("dense-mxfp8", (128, 256)),
         ("moe-minimax-mxfp8", (128, 256)),
-        ("moe-fp4-flash-tp4", (16, 64)),
+        ("moe-fp4-flash-tp4", (16, 128)),
     ]:
         case = small_case(name, size=1)
         tiling = next(each for each in case.tilings if each.startswith("{}x{}".format(*shape)))
