@@ -32,7 +32,6 @@ ON_A_GPU = {
     "deepseek-cuda": (releases.deepseek(experts=None, num_hidden_layers=4, n_routed_experts=6), RANK),
 }
 MARKS = dict.fromkeys(ON_A_GPU, pytest.mark.gpu) | dict.fromkeys(("glm-drafts-fp8", "deepseek"), pytest.mark.slow)
-SAMPLING = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0, logit_bias={REPLY: 100})
 
 
 @pytest.fixture(params=[pytest.param(name, marks=MARKS.get(name, ())) for name in ON_A_CPU | ON_A_GPU])
@@ -49,9 +48,12 @@ def engine(request, tmp_path_factory):
 
 def outcomes(engine, *prompts):
     """For each prompt, its error or its reply's log-probabilities."""
+    on_cpu = engine.runner.capacity.device.startswith("cpu")
+    bias = {POISON: -100} if on_cpu else {REPLY: 100}  # a GPU's rounding could flip a free choice
+    sampling = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0, logit_bias=bias)
     return [
         outputs[-1].error or [output.logprobs.logprob for output in outputs]
-        for outputs in engine.outputs([(prompt, SAMPLING) for prompt in prompts])
+        for outputs in engine.outputs([(prompt, sampling) for prompt in prompts])
     ]
 
 
