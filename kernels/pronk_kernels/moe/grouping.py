@@ -1,7 +1,7 @@
 """Sorts pairs into tiles of one expert each, and quantises the tokens in the same launch.
 
-A *pair* is one token's visit to one expert, numbered token x choices + choice. Atomic counters rank the pairs, so their
-order within an expert changes from run to run. No result does: a row of a product does not depend on its neighbours.
+A *pair* is one token's visit to one expert, numbered token x choices + choice. Atomic counters rank any but a `FEW`, so
+their order within an expert varies. No result does: a row of a product does not depend on its neighbours.
 """
 
 from typing import NamedTuple

@@ -50,11 +50,12 @@ def sum_fp4(
 
     Each 128 along K go into a part of their own. Weights are widened while the last ones multiply, unless the compiler
     is short of registers and puts that off: other warpgroups then fill the gap. With two shares, `never` keeps all
-    parts in the same registers, as in `sum_wide`.
+    parts in the same registers, as in `sum_wide`. With one share of 64 rows there are enough, and widening is pinned.
     """
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, P.share, 32])
     BOXES: gl.constexpr = P.depth * P.halves
     AHEAD: gl.constexpr = P.rows == 64  # widen a stage's first weights during the last stage. Other tiles gain nothing
+    gl.static_assert(P.stages > 1 or not AHEAD)
     part = gl.zeros((64, P.share), gl.float32, MMA)
     totals: gl.tuple = ()
     for _ in gl.static_range(P.halves * SHARES):
