@@ -1,6 +1,7 @@
 """Runs `pronk serve` as users do."""
 
 import re
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -55,6 +56,11 @@ def begun_stream(server, tokens):
         events = (line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: "))
         next(events)
         yield events
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def all_ended(processes):

@@ -18,7 +18,7 @@ from pronk_engine.runner import loading
 from tests.engine.checkpoints import load_reference, random_tokens, reference_logprobs, tiny_glm, write_checkpoint
 from tests.engine.in_process import make_runner
 from tests.server.client import COMPLETIONS, eventually
-from tests.server.process import all_ended, begun_stream, pronk_process, pronk_serve
+from tests.server.process import all_ended, begun_stream, free_port, pronk_process, pronk_serve
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +28,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    return free_port()
 
 
 @pytest.fixture
