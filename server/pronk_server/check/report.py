@@ -39,7 +39,7 @@ class _Notes(logging.Handler):
 
 def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -> None:
     """Raises StartupError if anything fails."""
-    results, notes = [], _Notes()
+    results, notes, finished = [], _Notes(), False
 
     def show(findings: Iterable[Finding]) -> None:
         for text, passed in findings:
@@ -47,6 +47,7 @@ def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -
             typer.echo(f"  {MARKS[passed]:<6}  {text}")
 
     def examine(capacity: Capacity) -> None:
+        nonlocal finished
         typer.echo("Collectives, and other notes from the start")
         show(notes.findings or [Finding("Not checked: only several ranks on GPUs use Pronk's own")])
         typer.echo("Answers")
@@ -57,7 +58,7 @@ def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -
             else examiner.questions(config.enable_prefix_caching)
         )
         typer.echo(f"{results.count(True)} checks passed, and {results.count(False)} failed.")
-        finished.append(True)
+        finished = True
 
     # In a process of their own, so that the GPUs are empty again for the ranks.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), die_with, (os.getpid(),)) as pool:
@@ -70,7 +71,6 @@ def run(config: EngineConfig, options: ServerOptions, listener: socket.socket) -
             except Exception as error:  # a missing compiler, a kernel's fault, or the process's death
                 log.exception("The stage failed.")
                 show([Finding(f"{type(error).__name__}: {error}", False)])
-    finished: list[bool] = []
     if config.node_rank:
         run_headless(config, options.shutdown_timeout)
     else:
