@@ -70,7 +70,7 @@ MX_UNSORTED = ExpertTiling(Tiling(8, 64, 2, 5, blocks=2, splits=2), Tiling(8, 64
 FP4_SCANT = ExpertTiling(Tiling(8, 64, 4, 4, blocks=2), Tiling(8, 128, 2, 5, blocks=2))
 FP4_UNSORTED = ExpertTiling(FP4_SCANT.first._replace(splits=2), FP4_SCANT.second, sort=False)
 FP4_NARROW = Tiling(16, 128, 2, 4, blocks=2), Tiling(32, 128, 2, 3, blocks=2)
-FP4_EXPERTS = (9, FP4_NARROW[0]), (22, FP4_NARROW[1]), (56, Tiling(64, 256, 1, 6)), (inf, Tiling(128, 256, 1, 5))
+FP4_EXPERTS = (9, FP4_NARROW[0]), (22, FP4_NARROW[1]), (56, Tiling(64, 256, 1, 6)), (inf, Tiling(128, 256, 1, 4))
 
 
 def tile_dense(rows: int, n: int, k_bytes: int, sms: int, mx: bool = False) -> Tiling:

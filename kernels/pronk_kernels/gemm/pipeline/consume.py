@@ -37,7 +37,7 @@ def consume(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
             else:
                 left, right, stage, phase = _sum(zeros, ring, stage, phase, steps, job.w_scales is not None, ME, P)
             if P.gated:
-                left = swiglu(left, right, job, ring, tile, count, column, FIRST_ROW, ME, P)
+                left = swiglu(left, right, job, tile, count, column, FIRST_ROW, P)
             store(left.permute((1, 0)) if P.swap else left, staging, job, tile, count, column, split, FIRST_ROW, P)
             if P.halves == 2 and not P.gated:
                 store(right, staging, job, tile, count, column + P.width, split, FIRST_ROW, P)

@@ -114,7 +114,7 @@ def multiply(
         x.scales,
         TensorDescriptor.from_tensor(lines, box, layout),
         weight.scales,
-        out.values if scatter else describe(out.values, share, 64 if widen else width),
+        out.values if scatter or (fp4 and gate) else describe(out.values, share, 64 if widen else width),
         out.scales,
         gate.pair_weights if gate else None,
         *(groups or (None,) * 4),
@@ -180,8 +180,7 @@ def _specialize(job: Job, P: gl.constexpr) -> None:
     X: gl.constexpr = gl.bfloat16 if P.mx else gl.float8e4nv if P.fp4 else job.w.dtype
     ring = Ring(
         gl.allocate_shared_memory(X, [SLOTS, P.rows, 8 * P.vector], gl.NVMMASharedLayout(128, X.primitive_bitwidth)),
-        # In two more slots, the warpgroups of a gated FP4 product swap their rows' largest values.
-        gl.allocate_shared_memory(gl.float32, [SLOTS + 2 * P.fp4 * P.gated, P.rows], FLAT),
+        gl.allocate_shared_memory(gl.float32, [SLOTS, P.rows], FLAT),
         gl.allocate_shared_memory(
             job.w.dtype, [SLOTS * P.halves, job.w.block_shape[0], job.w.block_shape[1]], job.w.layout
         ),
@@ -194,6 +193,9 @@ def _specialize(job: Job, P: gl.constexpr) -> None:
         gl.allocate_shared_memory(gl.int32, [DRAWN, 1], FLAT),
         gl.allocate_shared_memory(gl.int64, [DRAWN, 1], mbarrier.MBarrierLayout()),
     )
+    common: gl.tuple = ()
+    if P.fp4 and P.gated:  # for `quantize_together`
+        common = (gl.allocate_shared_memory(gl.float32, [P.share, P.width], gl.NVMMASharedLayout(128, 32)),)
     if job.ticket is not None:
         gl.static_assert(P.stages + 2 <= DRAWN)
         for turn in gl.static_range(DRAWN):
@@ -208,7 +210,7 @@ def _specialize(job: Job, P: gl.constexpr) -> None:
     if P.consumers == 1:
         gl.warp_specialize(
             [
-                (_consume, (job, ring, 0, P)),
+                (_consume, (job, ring, common, 0, P)),
                 (load_rows, (job, ring, P)),
                 (load_weights, (job, ring, P)),
                 (publish_rows, (job, ring, P)),
@@ -219,8 +221,8 @@ def _specialize(job: Job, P: gl.constexpr) -> None:
     else:
         gl.warp_specialize(
             [
-                (_consume, (job, ring, 0, P)),
-                (_consume, (job, ring, 1, P)),
+                (_consume, (job, ring, common, 0, P)),
+                (_consume, (job, ring, common, 1, P)),
                 (load_rows, (job, ring, P)),
                 (load_weights, (job, ring, P)),
                 (publish_rows, (job, ring, P)),
@@ -231,8 +233,8 @@ def _specialize(job: Job, P: gl.constexpr) -> None:
 
 
 @jit()
-def _consume(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
+def _consume(job: Job, ring: Ring, common: gl.tuple, ME: gl.constexpr, P: gl.constexpr) -> None:
     if P.widen:
-        consume_widening(job, ring, ME, P)
+        consume_widening(job, ring, common, ME, P)
     else:
         consume(job, ring, ME, P)

@@ -48,18 +48,23 @@ def sum_fp4(
 ) -> Any:
     """The totals [64 columns, rows] of each half for each share of rows, and the ring's next position.
 
-    Each 128 along K go into a part of their own. Weights are widened while the last ones multiply, unless the compiler
-    is short of registers and puts that off: other warpgroups then fill the gap. With two shares, `never` keeps all
-    parts in the same registers, as in `sum_wide`. With one share of 64 rows there are enough, and widening is pinned.
+    Each 128 along K go into a part of their own. A thread needs the scales of 16 rows for each, and reading those takes
+    as much of shared memory's time as the MMAs do. So both halves pass one share of rows before the next.
+
+    Weights are widened while the last ones multiply, unless the compiler puts that off: other warpgroups then fill the
+    gap. With two shares, `never` keeps all parts in the same registers, as in `sum_wide`.
     """
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, P.share, 32])
     BOXES: gl.constexpr = P.depth * P.halves
     AHEAD: gl.constexpr = P.rows == 64  # widen a stage's first weights during the last stage. Other tiles gain nothing
-    gl.static_assert(P.stages > 1 or not AHEAD)
+    LATE: gl.constexpr = P.rows == 128  # free a stage during the next one's first MMA
+    gl.static_assert(P.stages > 1 or not (AHEAD or LATE))
     part = gl.zeros((64, P.share), gl.float32, MMA)
     totals: gl.tuple = ()
     for _ in gl.static_range(P.halves * SHARES):
         totals += (part,)
+    if LATE:
+        gl.thread_barrier()  # or Triton puts one at the top of the loop
     if AHEAD:
         mbarrier.wait(ring.full.index(stage), phase)
         following = _weights(ring, stage * BOXES, ME)
@@ -71,25 +76,33 @@ def sum_fp4(
         more = step < steps - 1
         for i in gl.static_range(P.depth):
             slot = stage * P.depth + i
+            weights: gl.tuple = ()
             added: gl.tuple = ()
-            for half in gl.static_range(P.halves):
-                weights = _operand(following, MMA)
-                for share in gl.static_range(SHARES):
+            for share in gl.static_range(SHARES):
+                for half in gl.static_range(P.halves):
+                    if share == 0:
+                        weights += (_operand(following, MMA),)
                     x = ring.x.index(slot).slice(share * P.share, P.share).permute((1, 0))
-                    running = warpgroup_mma(weights, x, part, use_acc=never if SHARES > 1 else False, is_async=True)
-                    if share == SHARES - 1 and i * P.halves + half + 1 < BOXES:
+                    running = warpgroup_mma(
+                        weights[half], x, part, use_acc=never if SHARES > 1 else False, is_async=True
+                    )
+                    if LATE and i + share + half == 0:
+                        arrive(ring.empty.index(before(stage, P)), step > 0)
+                    if share == 0 and i * P.halves + half + 1 < BOXES:
                         following = _weights(ring, slot * P.halves + half + 1, ME)
                     elif AHEAD:  # after the last stage, its own weights again
                         coming = gl.where(more, next_stage, stage)
                         mbarrier.wait(ring.full.index(coming), gl.where(more, next_phase, phase))
                         following = _weights(ring, coming * BOXES, ME)
-                    scales = ring.x_scales.index(slot).slice(share * P.share, P.share).load(gl.SliceLayout(0, MMA))
+                    if half == 0:
+                        scales = ring.x_scales.index(slot).slice(share * P.share, P.share).load(gl.SliceLayout(0, MMA))
                     if AHEAD:
                         following = _pinned(following, never)
                     part = warpgroup_mma_wait(0, (running,))
-                    added += (now(totals[half * SHARES + share] + part * scales[None, :]),)
+                    added += (now(totals[share * P.halves + half] + part * scales[None, :]),)
             totals = added
-        arrive(ring.empty.index(stage), more)
+        if not LATE:
+            arrive(ring.empty.index(stage), more)
         stage, phase = next_stage, next_phase
     # The last stage is still ours, and every word of scales has its row's.
     scaled: gl.tuple = ()
@@ -97,7 +110,7 @@ def sum_fp4(
         words = ring.w_scales.index(before(stage, P) * BOXES + half).slice(ME * 64, 64).load(gl.SliceLayout(1, MMA))
         scale = (words >> 1 & 0x78000000 | words << 3 & 0x07800000).to(gl.float32, bitcast=True)
         for share in gl.static_range(SHARES):
-            scaled += (totals[half * SHARES + share] * scale[:, None],)
+            scaled += (totals[share * P.halves + half] * scale[:, None],)
     arrive(ring.empty.index(before(stage, P)))
     return scaled, stage, phase
 

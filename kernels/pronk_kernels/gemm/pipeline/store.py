@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from pronk_kernels.gemm.pipeline.ragged import box_of, corner_of
-from pronk_kernels.gemm.pipeline.work import Job, Ring, pairs_of
+from pronk_kernels.gemm.pipeline.work import Job, pairs_of
 from pronk_kernels.gluon import jit, now
 
 
@@ -22,29 +22,23 @@ def swiglu(
     gate: gl.tensor,
     up: gl.tensor,
     job: Job,
-    ring: Ring,
     tile: gl.tensor,
     count: gl.tensor,
     column: gl.tensor,
     FIRST_ROW: gl.constexpr,
-    ME: gl.constexpr,
     P: gl.constexpr,
 ) -> gl.tensor:
     """Clamped SwiGLU, times each pair's weight. For an FP8 output, stores the rows' scales and returns their codes."""
     ROWS: gl.constexpr = gl.SliceLayout(1, gate.type.layout)
     # With weights on the MMA's M side a thread holds 16 rows: too many to look up for itself.
     row = FIRST_ROW + gl.arange(0, P.share, gl.BlockedLayout([1], [32], [4], [0]) if P.widen else ROWS)
-    if P.fp4:
-        row = now(row)  # or addresses are worked out before the inner loop, which has no registers for them
     weight = gl.load(job.pair_weights + pairs_of(job, tile, row, P), row < count, 0.0)
-    if not P.fp4 or job.out_scales is None:
-        weight = gl.convert_layout(weight, ROWS)
+    weight = gl.convert_layout(weight, ROWS)
     y = activated(gate, up, P)
     if job.out_scales is None:
         y *= weight[:, None]
     else:
-        scales = job.out_scales + (column // 128 * job.out_rows + tile * P.rows + row)
-        y = _quantized_together(y, weight, scales, ring, ME, P) if P.fp4 else quantized(y, weight, scales)
+        y = quantized(y, weight, job.out_scales + (column // 128 * job.out_rows + tile * P.rows + row))
     return y
 
 
@@ -67,20 +61,34 @@ def quantized(y: gl.tensor, weight: gl.tensor, scales: gl.tensor) -> gl.tensor:
 
 
 @jit()
-def _quantized_together(
-    y: gl.tensor, weight: gl.tensor, scales: gl.tensor, ring: Ring, ME: gl.constexpr, P: gl.constexpr
-) -> gl.tensor:
-    """`quantized`, where each of two warpgroups has 64 of a row's 128 columns. They swap their largest values."""
-    own = ring.x_scales.index(P.stages * P.depth + ME).slice(0, P.share)
-    other = ring.x_scales.index(P.stages * P.depth + 1 - ME).slice(0, P.share)
-    largest = gl.maximum(gl.max(gl.abs(y), 1), 1e-10)
-    own.store(largest)
+def quantize_together(
+    y: gl.tensor,
+    common: gl.shared_memory_descriptor,
+    job: Job,
+    tile: gl.tensor,
+    count: gl.tensor,
+    column: gl.tensor,
+    FIRST_ROW: gl.constexpr,
+    ME: gl.constexpr,
+    P: gl.constexpr,
+) -> None:
+    """Stores 64 rows as FP8, where each of two warpgroups has 64 of the 128 columns that share a scale.
+
+    They pass through `common`, and each warpgroup takes 32 whole rows back.
+    """
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1])
+    # Without `now`, addresses are worked out before the inner loop, which has no registers for them.
+    row = now(FIRST_ROW + ME * 32 + gl.arange(0, 32, gl.SliceLayout(1, LAYOUT)))
+    weight = gl.load(job.pair_weights + pairs_of(job, tile, row, P), row < count, 0.0)
+    _meet()  # both have read the last rows
+    common.slice(ME * 64, 64, 1).store(y)
     _meet()
-    largest = gl.maximum(largest, other.load(largest.type.layout))
-    if ME == 0:
-        gl.store(scales, gl.maximum(own.load(weight.type.layout), other.load(weight.type.layout)) / 448 * weight)
-    _meet()  # before either writes again
-    return y * (448 / largest)[:, None]
+    place = tile * P.rows + row
+    scales = job.out_scales + (column // 128 * job.out_rows + place)
+    codes = quantized(common.slice(ME * 32, 32).load(LAYOUT), weight, scales).to(gl.float8e4nv)
+    columns = column + gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))[None, :]
+    width = job.n_eights // 4 * 16  # half of N, in a form that shows its alignment
+    gl.store(job.out + (place.to(gl.int64)[:, None] * width + columns), codes, (row < count)[:, None])
 
 
 @jit()
@@ -112,12 +120,8 @@ def store(
     split: gl.tensor,
     FIRST_ROW: gl.constexpr,
     P: gl.constexpr,
-    BUFFERS: gl.constexpr = 1,
 ) -> None:
-    """Accumulators hold two neighbouring columns a thread, so they pass through `staging`, which is swizzled.
-
-    It is one of so many `BUFFERS`, which take turns.
-    """
+    """Accumulators hold two neighbouring columns a thread, so they pass through `staging`, which is swizzled."""
     values = values.to(staging.dtype)
     if P.scatter:
         row, columns = spread(staging)
@@ -128,10 +132,27 @@ def store(
         gl.store(job.out + (target * n + columns), staging.load(row.type.layout), (row < count) & (columns < n))
     else:
         # The warpgroup goes on to its next tile while TMA drains this one.
-        tma.store_wait(BUFFERS - 1)
+        tma.store_wait(0)
         gl.thread_barrier()
         staging.store(values)
         fence_async_shared()
         gl.thread_barrier()
         corner = corner_of(tile * P.rows, count, FIRST_ROW, column)
         tma.async_copy_shared_to_global(job.out, corner, box_of(staging, job.out))
+
+
+@jit()
+def store_at_once(
+    totals: gl.tuple, staging: gl.tuple, job: Job, tile: gl.tensor, count: gl.tensor, column: gl.tensor, P: gl.constexpr
+) -> None:
+    """`store` by TMA for a widening warpgroup's whole tile, with a buffer for each total and one fence for all."""
+    SHARES: gl.constexpr = len(totals) // P.halves
+    tma.store_wait(0)
+    gl.thread_barrier()
+    for i in gl.static_range(len(totals)):
+        staging[i].store(totals[i].permute((1, 0)).to(staging[i].dtype))
+    fence_async_shared()
+    gl.thread_barrier()
+    for i in gl.static_range(len(totals)):
+        corner = corner_of(tile * P.rows, count, i % SHARES * P.share, column + i // SHARES * P.width)
+        tma.async_copy_shared_to_global(job.out, corner, box_of(staging[i], job.out))

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from pronk_kernels.gemm.pipeline.nibbles import sum_fp4
-from pronk_kernels.gemm.pipeline.store import new_staging, store, swiglu
+from pronk_kernels.gemm.pipeline.store import activated, new_staging, quantize_together, store, store_at_once, swiglu
 from pronk_kernels.gemm.pipeline.work import Job, Ring, advance, extent, live_rows, locate, next_item
 from pronk_kernels.gluon import arrive, jit
 
@@ -24,12 +24,16 @@ WIDEN = gl.constexpr(
 
 
 @jit()
-def consume_widening(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) -> None:
-    """One warpgroup, which takes the `ME`th 64 columns of each half of a tile."""
-    # An FP4 tile's sum can be so short that waiting for TMA between its stores would show.
-    BUFFERS: gl.constexpr = 2 if P.fp4 and P.halves == 2 and not (P.gated or P.scatter) else 1
+def consume_widening(job: Job, ring: Ring, common: gl.tuple, ME: gl.constexpr, P: gl.constexpr) -> None:
+    """One warpgroup, which takes the `ME`th 64 columns of each half of a tile.
+
+    A gated FP4 product has one buffer in `common` with the other warpgroup, and none of its own.
+    """
+    TOGETHER: gl.constexpr = len(common) > 0
+    # An FP4 tile's sum can be so short that a fence for each of its stores would show.
+    AT_ONCE: gl.constexpr = P.fp4 and not (P.gated or P.scatter)
     staging: gl.tuple = ()
-    for _ in gl.static_range(BUFFERS):
+    for _ in gl.static_range(0 if TOGETHER else P.rows // P.share * P.halves if AT_ONCE else 1):
         staging += (new_staging(job, 64, P),)
     gdc_wait()
     gdc_launch_dependents()
@@ -45,15 +49,21 @@ def consume_widening(job: Job, ring: Ring, ME: gl.constexpr, P: gl.constexpr) ->
                     totals, stage, phase = sum_fp4(ring, stage, phase, steps, job.tiles < 0, shares, ME, P)
                 else:
                     totals, stage, phase = _sum_mx(ring, stage, phase, steps, shares, ME, P)
-                for i in gl.static_range(shares if P.gated else shares * P.halves):
-                    total, place = totals[i].permute((1, 0)), column + i // shares * P.width + ME * 64
-                    if P.gated:
-                        up = totals[shares + i].permute((1, 0))
-                        total = swiglu(total, up, job, ring, tile, count, place, i * P.share, ME, P)
-                    buffer = staging[i % BUFFERS]
-                    store(total, buffer, job, tile, count, place, split, i % shares * P.share, P, BUFFERS)
+                if TOGETHER:
+                    for i in gl.static_range(shares):
+                        y = activated(totals[i], totals[shares + i], P).permute((1, 0))
+                        quantize_together(y, common[0], job, tile, count, column, i * P.share, ME, P)
+                elif AT_ONCE:
+                    store_at_once(totals, staging, job, tile, count, column + ME * 64, P)
+                else:
+                    for i in gl.static_range(shares if P.gated else shares * P.halves):
+                        total, place = totals[i].permute((1, 0)), column + i // shares * P.width + ME * 64
+                        if P.gated:
+                            up = totals[shares + i].permute((1, 0))
+                            total = swiglu(total, up, job, tile, count, place, i * P.share, P)
+                        store(total, staging[0], job, tile, count, place, split, i % shares * P.share, P)
         item, turn = next_item(job, ring, item, turn)
-    if not P.scatter:
+    if not (P.scatter or TOGETHER):
         tma.store_wait(0)
 
 
