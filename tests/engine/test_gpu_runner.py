@@ -19,6 +19,7 @@ DUMMIES = {
     "minimax-tp8-fp8-cache": (releases.minimax(num_hidden_layers=3), 8, "fp8"),
     "deepseek-flash": (releases.deepseek(num_hidden_layers=4), 4, "auto"),
     "deepseek-pro-fp8-cache": (releases.deepseek("pro", num_hidden_layers=3, num_hash_layers=1), 8, "fp8"),
+    "deepseek-pro-ep16": (releases.deepseek("pro", num_hidden_layers=3, num_hash_layers=1), 16, "auto"),
     "granite": (releases.GRANITE | {"num_hidden_layers": 2}, 1, "auto"),
 }
 # Every token takes every expert and pool, so that no rounding error can flip a choice.

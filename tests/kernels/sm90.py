@@ -53,6 +53,8 @@ MODELS = {
     "flash-tp4-drafts": (releases.deepseek(num_hidden_layers=4), 4, False, False, 3),
     "flash-tp4-fp8": (releases.deepseek(experts="fp8", num_hidden_layers=4), 4, True),
     "pro-tp8": (releases.deepseek("pro", num_hidden_layers=4), 8),
+    "pro-tp8-drafts": (releases.deepseek("pro", num_hidden_layers=4), 8, False, False, 3),
+    "pro-ep16": (releases.deepseek("pro", num_hidden_layers=4), 16, False, True),
     "smollm2": (releases.SMOLLM2 | {"num_hidden_layers": 1}, 1),
     "llama-8b": (releases.LLAMA_8B | {"num_hidden_layers": 1}, 1),
     "granite": (releases.GRANITE | {"num_hidden_layers": 1}, 1),

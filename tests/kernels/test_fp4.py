@@ -137,6 +137,9 @@ def test_what_the_kernels_cannot_take_is_refused():
         experts.kernel(randn(1, 256), routes, gate_up, fp8_weight(2, 256, 256), Swiglu())
     with pytest.raises(ValueError, match="must be experts'"):
         multiply(quantize(randn(1, 256)), down, Matrix(randn(1, 256)), TILINGS[0])
+    groups, gate = Groups(routes.experts), Gate(Swiglu(), routes.weights)
+    with pytest.raises(ValueError, match="whole blocks of FP8"):
+        multiply(quantize(randn(1, 256)), gate_up, Matrix(randn(1, 256)), TILINGS[-1], groups, gate=gate)
 
 
 @pytest.mark.gpu
@@ -189,6 +192,8 @@ def test_product(tiling, epilogue, monkeypatch):
         (9, 3, 2, 128, 384),
         (30, 2, 2, 256, 128),
         *(real(tokens, 96, 6, 4096, 512) for tokens in (1, 17, 300, 700, 3001)),
+        *(real(300, 3, 2, hidden, 128) for hidden in (128, 384)),  # wide tiles of one step, and of three
+        real(3001, 96, 6, 4096, 256),
         *(real(tokens, 96, 6, 7168, 384) for tokens in (1, 64, 3001)),
         *(real(tokens, 8, 1, 4096, 2048) for tokens in (17, 2001)),
     ],

@@ -74,6 +74,8 @@ def multiply(
         raise ValueError(f"x needs 16-byte aligned rows of {k}, not {x.values.shape} with strides {x.values.stride()}")
     if fp4 and (groups is None or x.scales is None or weight.scales is None or not weight.scales.is_contiguous()):
         raise ValueError("FP4 weights must be experts' with contiguous scales, and need x in block FP8")
+    if fp4 and gate and (out.scales is None or n % (2 * BLOCK) or scatter or tiling.swapped):
+        raise ValueError("a gated FP4 product writes whole blocks of FP8, in the order of its wide tiles")
     share, width, out_rows = min(tiling.rows, 64), min(tiling.columns, 128), out.values.shape[-2]
     scatter, x_by_tma = scatter or tiling.swapped, tiling.columns > width and not pairs_per_row
     consumers = width // 64 if widen else tiling.rows // share

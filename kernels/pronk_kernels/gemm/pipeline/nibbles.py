@@ -60,7 +60,7 @@ def sum_fp4(
     LATE: gl.constexpr = P.rows == 128  # free a stage during the next one's first MMA
     gl.static_assert(P.stages > 1 or not (AHEAD or LATE))
     part = gl.zeros((64, P.share), gl.float32, MMA)
-    totals: gl.tuple = ()
+    totals: gl.tuple = ()  # share by share, until they are returned half by half
     for _ in gl.static_range(P.halves * SHARES):
         totals += (part,)
     if LATE:

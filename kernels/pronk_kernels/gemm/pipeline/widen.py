@@ -32,8 +32,9 @@ def consume_widening(job: Job, ring: Ring, common: gl.tuple, ME: gl.constexpr, P
     TOGETHER: gl.constexpr = len(common) > 0
     # An FP4 tile's sum can be so short that a fence for each of its stores would show.
     AT_ONCE: gl.constexpr = P.fp4 and not (P.gated or P.scatter)
+    BUFFERS: gl.constexpr = P.rows // P.share * P.halves if AT_ONCE else 1
     staging: gl.tuple = ()
-    for _ in gl.static_range(0 if TOGETHER else P.rows // P.share * P.halves if AT_ONCE else 1):
+    for _ in gl.static_range(0 if TOGETHER else BUFFERS):
         staging += (new_staging(job, 64, P),)
     gdc_wait()
     gdc_launch_dependents()
