@@ -182,10 +182,9 @@ TIME_THEM = """
 """
 PLANT = """
     import torch.distributed as dist
-    from pronk_engine.layers import mlp
-    from pronk_engine.models import glm
+    from pronk_engine.layers import mlp, streams as layer
 
-    connect, mega = glm.hyper_connect, mlp.mega_experts
+    connect, mega = layer.hyper_connect, mlp.mega_experts
 
     def loses_a_term(streams, y, mix, boundary, exchange=None):
         lost = exchange and dist.get_rank() == 1 and len(y) > 4
@@ -195,7 +194,7 @@ PLANT = """
         routes.experts[:1, :1] = -1 if dist.get_rank() == 1 else routes.experts[:1, :1]
         return mega(x, routes, *rest)
 
-    glm.hyper_connect, mlp.mega_experts = loses_a_term, loses_a_pair
+    layer.hyper_connect, mlp.mega_experts = loses_a_term, loses_a_pair
 """
 
 
