@@ -131,28 +131,31 @@ def store(
         staging.store(values)
         gl.store(job.out + (target * n + columns), staging.load(row.type.layout), (row < count) & (columns < n))
     else:
-        # The warpgroup goes on to its next tile while TMA drains this one.
-        tma.store_wait(0)
-        gl.thread_barrier()
-        staging.store(values)
-        fence_async_shared()
-        gl.thread_barrier()
-        corner = corner_of(tile * P.rows, count, FIRST_ROW, column)
-        tma.async_copy_shared_to_global(job.out, corner, box_of(staging, job.out))
+        store_by_tma((values,), (staging,), job, tile, count, column, FIRST_ROW, 1, P)
 
 
 @jit()
-def store_at_once(
-    totals: gl.tuple, staging: gl.tuple, job: Job, tile: gl.tensor, count: gl.tensor, column: gl.tensor, P: gl.constexpr
+def store_by_tma(
+    values: gl.tuple,
+    staging: gl.tuple,
+    job: Job,
+    tile: gl.tensor,
+    count: gl.tensor,
+    column: gl.tensor,
+    FIRST_ROW: gl.constexpr,
+    SHARES: gl.constexpr,
+    P: gl.constexpr,
 ) -> None:
-    """`store` by TMA for a widening warpgroup's whole tile, with a buffer for each total and one fence for all."""
-    SHARES: gl.constexpr = len(totals) // P.halves
+    """Stores `SHARES` shares of rows for each half, with a buffer for each and one fence for all.
+
+    The warpgroup goes on to its next tile while TMA drains this one.
+    """
     tma.store_wait(0)
     gl.thread_barrier()
-    for i in gl.static_range(len(totals)):
-        staging[i].store(totals[i].permute((1, 0)).to(staging[i].dtype))
+    for i in gl.static_range(len(values)):
+        staging[i].store(values[i].to(staging[i].dtype))
     fence_async_shared()
     gl.thread_barrier()
-    for i in gl.static_range(len(totals)):
-        corner = corner_of(tile * P.rows, count, i % SHARES * P.share, column + i // SHARES * P.width)
+    for i in gl.static_range(len(values)):
+        corner = corner_of(tile * P.rows, count, FIRST_ROW + i % SHARES * P.share, column + i // SHARES * P.width)
         tma.async_copy_shared_to_global(job.out, corner, box_of(staging[i], job.out))

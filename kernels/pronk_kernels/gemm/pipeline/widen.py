@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from pronk_kernels.gemm.pipeline.nibbles import sum_fp4
-from pronk_kernels.gemm.pipeline.store import activated, new_staging, quantize_together, store, store_at_once, swiglu
+from pronk_kernels.gemm.pipeline.store import activated, new_staging, quantize_together, store, store_by_tma, swiglu
 from pronk_kernels.gemm.pipeline.work import Job, Ring, advance, extent, live_rows, locate, next_item
 from pronk_kernels.gluon import arrive, jit
 
@@ -55,7 +55,10 @@ def consume_widening(job: Job, ring: Ring, common: gl.tuple, ME: gl.constexpr, P
                         y = activated(totals[i], totals[shares + i], P).permute((1, 0))
                         quantize_together(y, common[0], job, tile, count, column, i * P.share, ME, P)
                 elif AT_ONCE:
-                    store_at_once(totals, staging, job, tile, count, column + ME * 64, P)
+                    turned: gl.tuple = ()
+                    for i in gl.static_range(len(totals)):
+                        turned += (totals[i].permute((1, 0)),)
+                    store_by_tma(turned, staging, job, tile, count, column + ME * 64, 0, shares, P)
                 else:
                     for i in gl.static_range(shares if P.gated else shares * P.halves):
                         total, place = totals[i].permute((1, 0)), column + i // shares * P.width + ME * 64
