@@ -15,7 +15,7 @@ from tests.engine.in_process import InProcess
 
 pytestmark = pytest.mark.gpu
 
-SHARE, LONGEST = 0.15, 262_144  # of the card, which the cache fills; and in tokens
+MEMORY, LONGEST = 21 * 2**30, 262_144  # in bytes, which the cache fills; and in tokens
 MODELS = {
     "glm": (releases.glm(num_hidden_layers=4), 0),
     "glm-drafts": (releases.glm(num_hidden_layers=4), 3),
@@ -42,20 +42,22 @@ def traffic(limits):
 
 
 @pytest.fixture
-def capped():
+def share():
+    """The part of the card that is `MEMORY`. Until the test ends, torch refuses to allocate more."""
+    share = MEMORY / torch.cuda.mem_get_info()[1]
     gc.collect()
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(SHARE)
-    yield
+    torch.cuda.set_per_process_memory_fraction(share)
+    yield share
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_traffic_up_to_the_limits_compiles_nothing_and_stays_in_its_share(name, tmp_path, monkeypatch, capped):
+def test_traffic_up_to_the_limits_compiles_nothing_and_stays_in_its_share(name, tmp_path, monkeypatch, share):
     raw, drafts = MODELS[name]
     (tmp_path / "config.json").write_text(json.dumps(raw))
     options = {"load_format": "dummy", "simulate_tp": 4, "num_speculative_tokens": drafts, "max_model_len": LONGEST}
-    engine, compiled = InProcess(tmp_path, device="cuda", gpu_memory_utilization=SHARE, **options), []
+    engine, compiled = InProcess(tmp_path, device="cuda", gpu_memory_utilization=share, **options), []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["repr"]))
     rng = random.Random(1)
 
