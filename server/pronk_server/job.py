@@ -39,7 +39,7 @@ class Job(ABC):
         printed: frozenset[int] | None = None,
     ) -> None:
         for field in ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"):
-            if getattr(body, field):
+            if getattr(body, field) is not None:
                 raise unsupported("vLLM's own way to ask for a `response_format`", field)
         if body.stop:
             service.tokenizer_for("stop")

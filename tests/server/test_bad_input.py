@@ -56,6 +56,7 @@ def error_of(response, status=400):
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}),
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"title": "x" * 2**18}}}),
         ("guided_json", {"type": "object"}),
+        ("guided_json", {}),
         ("structured_outputs", {"regex": "a"}),
     ],
     ids=lambda value: str(value)[:20],
