@@ -30,7 +30,7 @@ LAYERS = 4  # these hold each kind that a release has
 VOCABULARY = 4096
 EXPERTS = 8  # every token takes all, so that no rounding error can flip a choice
 PROMPTS = (2560, 128)  # the first is longer than sparse attention's budget
-# Of the rows' relative errors. FP8 activations give up to 0.08, a flipped block of attention 0.4, and a fault 1.
+# Of the rows' relative errors. FP8 activations give under 0.1, a flipped block of attention 0.4, and a fault 1.
 MEDIAN_ERROR, TAIL_ERROR = 0.15, 0.7
 
 
